@@ -1,0 +1,1 @@
+"""Flash, test and measure MQTT devices."""

@@ -1,0 +1,3 @@
+from mqrig.cli import main
+
+main()

@@ -1,0 +1,78 @@
+"""Where a broker is, and what it takes to get in."""
+
+import ipaddress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+from urllib.parse import unquote, urlsplit
+
+_DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
+_ALIASES = {"tcp": "mqtt", "ssl": "mqtts", "tls": "mqtts"}
+_FORM = "write it like mqtt://host:1883 or mqtts://host:8883"
+
+
+@dataclass(frozen=True)
+class BrokerAddress:
+    host: str
+    port: int
+    scheme: str = "mqtt"
+    path: str = ""
+    username: str | None = None
+    password: str | None = field(default=None, repr=False)
+    ca: tuple[Path, ...] = ()
+    cert: Path | None = None
+    key: Path | None = None
+
+    @classmethod
+    def parse(cls, url: str) -> Self:
+        """Raises ValueError, which never quotes the URL: it may hold a password."""
+        if "://" not in url:
+            raise ValueError(f"the URL does not say whether to use TLS; {_FORM}")
+        try:
+            parts = urlsplit(url.strip())
+            port = parts.port
+            host = (parts.hostname or "").encode("idna").decode()
+        except ValueError:
+            raise ValueError(f"the URL's host or port is not valid; {_FORM}") from None
+        scheme = _ALIASES.get(parts.scheme, parts.scheme)
+        if scheme not in _DEFAULT_PORTS:
+            raise ValueError(f"the URL is not an MQTT one; {_FORM}")
+        if parts.query or parts.fragment or "@" in parts.path:
+            raise ValueError("the URL has a stray /, ? or #; in a password write %2F, %3F or %23")
+        if not host or " " in host or port == 0:
+            raise ValueError(f"the URL's host or port is not valid; {_FORM}")
+        if scheme.startswith("mqtt") and parts.path.strip("/"):
+            raise ValueError(f"an MQTT URL takes no path; {_FORM}")
+        return cls(
+            host,
+            port or _DEFAULT_PORTS[scheme],
+            scheme,
+            parts.path if scheme.startswith("ws") else "",
+            unquote(parts.username) if parts.username else None,
+            unquote(parts.password) if parts.password else None,
+        )
+
+    @property
+    def tls(self) -> bool:
+        return self.scheme in ("mqtts", "wss")
+
+    @property
+    def websocket(self) -> bool:
+        return self.scheme in ("ws", "wss")
+
+    @property
+    def is_loopback(self) -> bool:
+        return is_loopback(self.host)
+
+    def __str__(self) -> str:
+        """The URL without credentials, safe to show and to store."""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}:{self.port}{self.path}"
+
+
+def is_loopback(host: str) -> bool:
+    """Decided without a name lookup."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,1 @@
+"""Private brokers, and the network between them and a board."""

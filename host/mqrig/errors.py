@@ -1,0 +1,23 @@
+"""Failures that the user can act on. Each is one plain message and an exit code."""
+
+
+class MqrigError(Exception):
+    exit_code: int
+
+
+class CheckFailed(MqrigError):
+    """The rig ran, and a budget or check did not hold."""
+
+    exit_code = 1
+
+
+class UsageError(MqrigError):
+    """A wrong option, setting or input file."""
+
+    exit_code = 2
+
+
+class RigError(MqrigError):
+    """The rig could not run: no tool, no broker, no board, no answer."""
+
+    exit_code = 3

@@ -1,0 +1,34 @@
+"""Child processes that never outlive the rig."""
+
+import shutil
+import socket
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+# The kernel's parent-death signal follows the starting thread, so one lasting thread starts all.
+_starter = ThreadPoolExecutor(max_workers=1, thread_name_prefix="mqrig-spawn")
+
+
+def spawn(command: Sequence[str | Path], **options: Any) -> subprocess.Popen[bytes]:
+    """Start a child that the terminal's Ctrl-C misses and that dies with us, even on SIGKILL."""
+    setpriv = shutil.which("setpriv")
+    guard = [setpriv, "--pdeathsig", "KILL", "--"] if setpriv else []
+    options = {"stdin": subprocess.DEVNULL, "start_new_session": True, **options}
+    return _starter.submit(lambda: subprocess.Popen([*guard, *command], **options)).result()
+
+
+def stop(process: subprocess.Popen[bytes], grace_s: float = 5) -> None:
+    process.terminate()
+    try:
+        process.wait(grace_s)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+def free_port(host: str = "127.0.0.1") -> int:
+    with socket.create_server((host, 0)) as probe:
+        return int(probe.getsockname()[1])

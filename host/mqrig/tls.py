@@ -1,0 +1,62 @@
+"""Certificate and key files, PEM or DER, and the host's side of a TLS connection."""
+
+import ssl
+import tempfile
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from mqrig.address import BrokerAddress
+from mqrig.errors import UsageError
+
+_PEM_MARK = b"-----BEGIN"
+
+
+def read_certificates(path: Path) -> list[x509.Certificate]:
+    content = path.read_bytes()
+    try:
+        if _PEM_MARK in content:
+            return x509.load_pem_x509_certificates(content)
+        return [x509.load_der_x509_certificate(content)]
+    except ValueError:
+        raise UsageError(f"{path}: holds no certificate; give a PEM or DER file") from None
+
+
+def read_key(path: Path, encoding: Encoding) -> bytes:
+    content = path.read_bytes()
+    is_pem = _PEM_MARK in content
+    load = serialization.load_pem_private_key if is_pem else serialization.load_der_private_key
+    try:
+        key = load(content, password=None)
+    except TypeError:
+        raise UsageError(f"{path}: has a passphrase; remove it with `openssl pkey`") from None
+    except ValueError:
+        raise UsageError(f"{path}: holds no private key; give a PEM or DER file") from None
+    return key.private_bytes(
+        encoding, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
+def client_context(address: BrokerAddress) -> ssl.SSLContext:
+    """Verifies against the address's `ca`, or without one against the system's trust store."""
+    roots = [root for path in address.ca for root in read_certificates(path)]
+    context = ssl.create_default_context(cadata=_as_pem(roots).decode() or None)
+    # Python 3.13 turns this on, and then refuses home-made authorities that boards accept.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    if address.cert and address.key:
+        with tempfile.NamedTemporaryFile() as pem:  # The ssl module reads only PEM, from a file.
+            pem.write(
+                _as_pem(read_certificates(address.cert)) + read_key(address.key, Encoding.PEM)
+            )
+            pem.flush()
+            try:
+                context.load_cert_chain(pem.name)
+            except ssl.SSLError:
+                raise UsageError(f"{address.key}: is not the key of {address.cert}") from None
+    return context
+
+
+def _as_pem(certificates: list[x509.Certificate]) -> bytes:
+    return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in certificates)

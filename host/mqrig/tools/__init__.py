@@ -1,0 +1,1 @@
+"""The outside programs that the rig runs."""
