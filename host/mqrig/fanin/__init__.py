@@ -1,0 +1,1 @@
+"""Many devices, one backend: a simulated fleet, a durable consumer, and what limits them."""
