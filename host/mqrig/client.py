@@ -20,6 +20,13 @@ from mqrig.errors import RigError
 from mqrig.tls import client_context
 
 TIMEOUT_S = 10.0
+_UNKNOWN_ROOT_REMEDY = "give its root certificate as `ca`, or have it send its whole chain"
+_CERTIFICATE_REMEDIES = {  # By OpenSSL's X509_V_ERR number.
+    9: "check this machine's clock",
+    10: "renew it, or check this machine's clock",
+    62: "use a host name that the certificate lists",
+    64: "use a host name that the certificate lists",
+}
 
 
 @dataclass(frozen=True)
@@ -102,9 +109,12 @@ def set_nodelay(sock: Any) -> None:
 
 def explain_connect_error(address: BrokerAddress, error: OSError) -> RigError:
     if isinstance(error, ssl.SSLCertVerificationError):
-        cause = f"its certificate is not accepted ({error.verify_message}); check `ca` and the host"
+        remedy = _CERTIFICATE_REMEDIES.get(error.verify_code, _UNKNOWN_ROOT_REMEDY)
+        cause = f"its certificate is not accepted ({error.verify_message.rstrip('.')}); {remedy}"
     elif isinstance(error, ssl.SSLError):
         cause = f"the TLS handshake failed ({error.reason}); is this a TLS port?"
+    elif isinstance(error, ConnectionResetError) and address.tls:
+        cause = "it hung up during the TLS handshake; is this a TLS port?"
     elif isinstance(error, socket.gaierror):
         cause = "the host name does not resolve; check its spelling"
     elif isinstance(error, ConnectionRefusedError):

@@ -58,5 +58,17 @@ def client_context(address: BrokerAddress) -> ssl.SSLContext:
     return context
 
 
+def verified_chain(connection: ssl.SSLSocket) -> list[x509.Certificate]:
+    """From the broker's certificate up to the trusted root, which brokers seldom send."""
+    # Public from Python 3.13 on, as a thin wrapper around this very call.
+    chain = connection._sslobj.get_verified_chain()  # type: ignore[attr-defined]
+    return [x509.load_pem_x509_certificate(each.public_bytes().encode()) for each in chain]
+
+
+def common_name(certificate: x509.Certificate) -> str:
+    names = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    return str(names[0].value) if names else certificate.subject.rfc4514_string()
+
+
 def _as_pem(certificates: list[x509.Certificate]) -> bytes:
     return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in certificates)
