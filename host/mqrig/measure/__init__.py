@@ -1,0 +1,1 @@
+"""Measurements of a node. They return data and never print."""
