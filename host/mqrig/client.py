@@ -195,13 +195,15 @@ class Client:
         self.listen(topic_filter, inbox.put, qos)
         return inbox
 
-    def listen(self, topic_filter: str, handler: Callable[[Message], None], qos: int = 1) -> None:
-        """Call `handler` on the client's thread for each message. Returns after SUBACK."""
+    def listen(self, topic_filter: str, handler: Callable[[Message], None], qos: int = 1) -> int:
+        """Call `handler` on the client's thread for each message. Returns the granted QoS."""
         self._listeners = [*self._listeners, (topic_filter, qos, handler)]
         _, request = self._paho.subscribe(topic_filter, qos)
         self._wait(lambda: request in self._subacks, "confirm a subscription")
-        if self._subacks.pop(request).is_failure:
+        answer = self._subacks.pop(request)
+        if answer.is_failure:
             raise RigError(f"{self.address} refused {topic_filter}; check its access rules")
+        return int(answer.value)
 
     def unsubscribe(self, topic_filter: str) -> None:
         self._listeners = [each for each in self._listeners if each[0] != topic_filter]

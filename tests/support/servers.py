@@ -1,0 +1,108 @@
+"""The optional servers: skipping without them, and a private PostgreSQL."""
+
+import importlib.util
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from mqrig import processes
+from mqrig.brokers.rabbitmq import find_server
+from mqrig.errors import RigError
+
+
+def missing(reason):
+    """CI sets MQRIG_REQUIRE_SERVERS, so that these tests cannot go quiet there."""
+    (pytest.fail if os.environ.get("MQRIG_REQUIRE_SERVERS") else pytest.skip)(reason)
+
+
+def require_rabbitmq():
+    try:
+        find_server()
+    except RigError as error:
+        missing(str(error))
+    _require_client("pika", "rabbitmq")
+
+
+def _require_client(module, extra):
+    if not importlib.util.find_spec(module):
+        missing(f"{module} is not installed; run: pip install 'mqrig[{extra}]'")
+
+
+def _postgres_programs():
+    _require_client("psycopg", "postgres")
+    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    initdb = shutil.which("initdb", path=os.pathsep.join([*map(str, debian), os.environ["PATH"]]))
+    if not initdb:
+        missing("PostgreSQL is not installed; run: sudo apt install postgresql")
+    return Path(initdb).resolve().parent
+
+
+class Postgres:
+    """The real server on a free loopback port, with a password. It dies with the tests."""
+
+    password = "only-for-tests"
+
+    def __init__(self):
+        self._programs = _postgres_programs()
+        self._scratch = tempfile.TemporaryDirectory(prefix="mqrig-postgres-")
+        self._folder = Path(self._scratch.name)
+        self._options = {"cwd": self._folder}
+        self._process = None
+        self._databases = 0
+        self.port = processes.free_port()
+        if os.getuid() == 0:  # PostgreSQL refuses to run as root.
+            nobody = pwd.getpwnam("nobody")
+            os.chown(self._folder, nobody.pw_uid, nobody.pw_gid)
+            self._options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+    def __enter__(self):
+        (self._folder / "password").write_text(self.password)
+        (self._folder / "password").chmod(0o644)
+        options = "-D data -U mqrig --pwfile password -A scram-sha-256 -E UTF8 --no-locale -N"
+        command = [self._programs / "initdb", *options.split()]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=120, **self._options)
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self._scratch.cleanup()
+
+    def url(self, database="postgres"):
+        return f"postgresql://mqrig:{self.password}@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self, options=""):
+        self._databases += 1
+        query(self.url(), f"CREATE DATABASE test{self._databases} {options}")
+        return self.url(f"test{self._databases}")
+
+    def start(self):
+        options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        log = self._folder / "log"
+        with log.open("wb") as stream:
+            command = [self._programs / "postgres", *options]
+            self._process = processes.spawn(command, stderr=stream, **self._options)
+        deadline = time.monotonic() + 120
+        while b"ready to accept connections" not in log.read_bytes():
+            assert self._process.poll() is None, log.read_text()
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.05)
+
+    def stop(self):
+        self._process.send_signal(signal.SIGINT)  # Its "fast" stop, which drops every client.
+        self._process.wait(120)
+
+
+def query(url, statement):
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else None
