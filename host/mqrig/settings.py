@@ -221,10 +221,32 @@ def load_settings(path: Path | None = None) -> Settings:
     try:
         return Settings.model_validate(document, context={"folder": file.parent})
     except ValidationError as error:
-        # A misspelt key also leaves the right one missing: name the misspelling.
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        key = ".".join(part for part in first["loc"] if isinstance(part, str))
-        raise UsageError(f"{file}: {key}: {_remedy(first)}") from None
+        raise UsageError(f"{file}: {_explain(error)}") from None
+
+
+def change_settings(settings: Settings, changes: dict[str, Any]) -> Settings:
+    """A checked copy. A dict changes single keys of a section: `{"loop": {"health_s": 1}}`."""
+    document = _given_keys(settings)
+    for name, change in changes.items():
+        section = getattr(settings, name, None)
+        if isinstance(change, dict) and isinstance(section, Section):
+            change = _given_keys(section) | change
+        document[name] = change
+    try:
+        return Settings.model_validate(document)
+    except ValidationError as error:
+        raise UsageError(_explain(error)) from None
+
+
+def _given_keys(section: Section) -> dict[str, Any]:
+    return {name: getattr(section, name) for name in section.model_fields_set}
+
+
+def _explain(error: ValidationError) -> str:
+    # A misspelt key also leaves the right one missing: name the misspelling.
+    first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    key = ".".join(part for part in first["loc"] if isinstance(part, str))
+    return f"{key}: {_remedy(first)}"
 
 
 def _read_toml(file: Path) -> dict[str, Any]:

@@ -13,6 +13,9 @@ class PrivateBroker(ABC):
     @abstractmethod
     def address(self) -> BrokerAddress: ...
 
+    @abstractmethod
+    def address_for(self, scheme: str) -> BrokerAddress: ...
+
     @property
     @abstractmethod
     def version(self) -> str: ...

@@ -1,0 +1,84 @@
+"""Turns `--broker` into a private broker that we run, or somebody else's that we visit."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from mqrig.address import BrokerAddress
+from mqrig.brokers.base import PrivateBroker
+from mqrig.brokers.mosquitto import Mosquitto
+from mqrig.errors import UsageError
+from mqrig.settings import Settings
+
+log = logging.getLogger(__name__)
+
+PRIVATE_KINDS = ("mosquitto", "rabbitmq")
+
+
+@dataclass(frozen=True)
+class Broker:
+    address: BrokerAddress
+    """As the host reaches it."""
+    private: PrivateBroker | None = None
+
+    @property
+    def remote(self) -> bool:
+        """Off this machine, so traffic must be polite."""
+        return self.private is None and not self.address.is_loopback
+
+    def address_for(self, scheme: str) -> BrokerAddress:
+        if scheme == self.address.scheme:
+            return self.address
+        if self.private is None:
+            raise UsageError(f"{self.address} has no known {scheme}:// port; leave out --broker")
+        return self.private.address_for(scheme)
+
+    def restart(self) -> None:
+        if self.private is None:
+            raise UsageError(f"{self.address} is not ours to restart; leave out --broker")
+        self.private.restart()
+
+    def describe(self) -> dict[str, str]:
+        if self.private is None:
+            return {"kind": "outside", "url": str(self.address)}
+        kind, version = self.private.kind, self.private.version
+        return {"kind": kind, "version": version, "url": str(self.address)}
+
+
+def choose_broker(
+    option: str | None, settings: Settings, follow_settings: bool = True
+) -> BrokerAddress | str:
+    """An outside broker's address, or the kind of private one. Nothing is started.
+
+    A rehearsal must not reach live devices, so the settings' broker is followed only on loopback.
+    """
+    if option is not None and option.lower() in PRIVATE_KINDS:
+        return option.lower()
+    address = settings.broker_address(option)
+    if address is None:
+        return PRIVATE_KINDS[0]
+    if option is not None or (follow_settings and address.is_loopback):
+        return address
+    log.info("Using a private broker, not the settings' %s; --broker URL chooses one", address)
+    return PRIVATE_KINDS[0]
+
+
+@contextmanager
+def open_broker(
+    choice: BrokerAddress | str,
+    *,
+    host: str = "127.0.0.1",
+    schemes: Sequence[str] = (),
+    names: Sequence[str] = (),
+    login: bool = False,
+) -> Iterator[Broker]:
+    """The options are those of a private broker; an outside one is what it is."""
+    if isinstance(choice, BrokerAddress):
+        yield Broker(choice)
+        return
+    from mqrig.brokers.rabbitmq import RabbitMQ
+
+    make = RabbitMQ if choice == "rabbitmq" else Mosquitto
+    with make(host=host, schemes=schemes, names=names, login=login) as private:
+        yield Broker(private.address, private)

@@ -1,0 +1,189 @@
+"""A board, a broker and the host's client, tied together for the command line and the plugin."""
+
+import dataclasses
+import re
+import secrets
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from mqrig import paths
+from mqrig.address import BrokerAddress, is_loopback
+from mqrig.boards import open_board
+from mqrig.boards.base import Board
+from mqrig.brokers.choice import Broker, choose_broker, open_broker
+from mqrig.brokers.features import examine
+from mqrig.brokers.proxy import FaultProxy
+from mqrig.client import Client, Message
+from mqrig.deploy.app import read_app
+from mqrig.deploy.bundle import Deployment
+from mqrig.errors import RigError, UsageError
+from mqrig.remote import POLITE_MESSAGES_PER_S, RemoteNode
+from mqrig.settings import Settings, change_settings
+from mqrig.sweep import sweep
+
+_ONLINE_TIMEOUT_S = {"virtual": 30, "serial": 60}
+_CRASH = re.compile(r"ERROR +(app crashed: .*)")
+_TROUBLE = re.compile(r"(?:WARN|ERROR) +(.*)")
+
+
+class Rig:
+    """Entering it opens board and broker, `start` runs an app, and leaving puts all back.
+
+    `broker` is what `--broker` takes. On an outside broker the node gets an id and a prefix that
+    nobody else has, unless `node_id` or `prefix` names them. With `proxy`, the board's traffic
+    goes through `self.proxy`; the host's never does.
+    """
+
+    board: Board
+    broker: Broker
+    client: Client
+    node: RemoteNode
+
+    def __init__(
+        self,
+        settings: Settings | None = None,
+        *,
+        port: str | None = None,
+        broker: str | None = None,
+        app: Path | None = None,
+        proxy: bool = False,
+        node_id: str | None = None,
+        prefix: str | None = None,
+    ) -> None:
+        settings = settings or Settings()
+        self._port = port
+        self._wants_proxy = proxy
+        self._choice = choose_broker(broker, settings, follow_settings=port is None)
+        self._made_up_id = node_id is None
+        token = secrets.token_hex(4)
+        own = settings if isinstance(self._choice, str) else Settings(prefix=f"mqrig/{token}")
+        self.id = node_id or own.id or f"mqrig-{token}"
+        self.prefix = prefix or own.prefix
+        self.settings = change_settings(settings, {"id": self.id, "prefix": self.prefix})
+        self.app = app or paths.DEFAULT_APP
+        self.proxy: FaultProxy | None = None
+        self.deployment: Deployment | None = None
+        self.reset_to_online_ms: float | None = None
+        self.started_at = 0
+        """The node's mark at the last start."""
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        read_app(self.app)
+        with ExitStack() as stack:
+            # The board comes first, since it tells where to listen, and must also leave first.
+            board_stack = stack.enter_context(ExitStack())
+            self.board = board_stack.enter_context(open_board(self._port, self.settings))
+            self._open_broker(stack)
+            self.node = stack.enter_context(RemoteNode(self.broker, self.prefix, self.id))
+            self.client = stack.enter_context(Client(self.broker.address))
+            stack.callback(self._sweep)
+            if self._wants_proxy:
+                self.proxy = stack.enter_context(self._open_proxy())
+            stack.push(board_stack)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def topic(self, name: str) -> str:
+        return f"{self.prefix}/{self.id}/{name}"
+
+    def start(
+        self, app: Path | str | None = None, *, tls: bool = False, wait: bool = True, **changes: Any
+    ) -> None:
+        """Install an app, reset the board and wait until the node is online.
+
+        `changes` are sections of the settings, for this start only: `loop={"health_s": 1}`.
+        """
+        if {"id", "prefix"} & set(changes):
+            raise UsageError("a rig keeps its id and prefix; give them when it is made")
+        settings = change_settings(self.settings, changes)
+        address = self.broker.address_for("mqtts") if tls else self.broker.address
+        self.deploy(Deployment(Path(app or self.app), settings, address, rig=True), wait)
+
+    def deploy(self, deployment: Deployment, wait: bool = True) -> None:
+        """As `start`, for a deployment whose broker address is still the host's view of it."""
+        self.deployment = deployment
+        self.started_at, log_mark = self.node.mark(), self.board.log.mark()
+        self.board.start(dataclasses.replace(deployment, broker=self._dialled(deployment.broker)))
+        reset_s = time.monotonic()
+        if wait:
+            online = self.wait_online(self.started_at, log_mark)
+            self.reset_to_online_ms = max(online.received_s - reset_s, 0) * 1000
+
+    def wait_online(self, since: int, log_since: int, timeout_s: float | None = None) -> Message:
+        """The node's next word that it is up. The marks are the node's and the board log's."""
+        timeout_s = timeout_s or _ONLINE_TIMEOUT_S[self.board.kind]
+        deadline = time.monotonic() + timeout_s
+        while not (online := self.node.wait("status", _is_up, since, timeout_s=0.1)):
+            text = self.board.log.text(log_since)
+            if crash := _CRASH.search(text):
+                raise RigError(crash[1])
+            if time.monotonic() > deadline:
+                raise RigError(f"the node was not online in {timeout_s:g} s: {self._why(text)}")
+        self.node.pacer.admit(POLITE_MESSAGES_PER_S)  # What a node sends when it connects.
+        return online
+
+    def control(self, do: str, **arguments: Any) -> None:
+        self.node.control(do, **arguments)
+
+    def _open_broker(self, stack: ExitStack) -> None:
+        self.broker = stack.enter_context(
+            open_broker(
+                self._choice,
+                host=self.board.listen_address(),
+                schemes=["mqtts"],
+                names=[self.board.host_address()],
+                login=self.board.kind == "serial",
+            )
+        )
+        if self.broker.address.websocket:
+            raise UsageError("--broker: a board has no WebSocket; use mqtt:// or mqtts://")
+        if "." in self.prefix:
+            examine(self.broker.address, self.prefix).check_topic(self.prefix)
+
+    def _open_proxy(self) -> FaultProxy:
+        address, listen = self.broker.address, self.board.listen_address()
+        if address.is_loopback and not is_loopback(listen) and not address.username:
+            raise UsageError(
+                f"a fault proxy would open {address} to the network without a login;"
+                " leave out --broker, or give one that the board reaches by itself"
+            )
+        return FaultProxy(address, listen)
+
+    def _dialled(self, address: BrokerAddress) -> BrokerAddress:
+        """The broker's address as the board must use it."""
+        if self.proxy:
+            self.proxy.upstream = address
+            address = dataclasses.replace(address, port=self.proxy.address.port)
+        elif not self.broker.private and not (address.is_loopback and self.board.kind == "serial"):
+            return address
+        return dataclasses.replace(address, host=self.board.host_address())
+
+    def _sweep(self) -> None:
+        if self.deployment and not self.broker.private:
+            sweep(self.node, self._made_up_id)
+
+    def _why(self, log_text: str) -> str:
+        if trouble := _TROUBLE.findall(log_text):
+            return str(trouble[-1])
+        if " online as " in log_text:
+            return (
+                f"it connected, but nothing arrived on {self.topic('status')};"
+                " if the broker's access rules deny that, choose a --prefix that they allow"
+            )
+        if " boot " in log_text:
+            return "it never tried to connect; does the app call node.run() or node.step()?"
+        last_line = log_text.strip().rpartition("\n")[2]
+        return f"the app made no Node(); its last words: {last_line or 'none'}"
+
+
+def _is_up(status: Message) -> bool:
+    return not status.retained and status.text in ("online", "sleeping")
