@@ -1,0 +1,72 @@
+"""`mqrig compare`"""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, Option
+
+from mqrig.cli.output import err, out
+from mqrig.errors import CheckFailed, UsageError
+from mqrig.gate import compare
+from mqrig.gate.compare import Comparison
+from mqrig.text import printable
+
+_STYLES = {"better": "green", "worse": "bold red", "inconclusive": ""}
+
+
+def command(
+    old: Annotated[Path, Argument(help="A result, or a folder of runs of the same code.")],
+    new: Annotated[Path, Argument(help="Likewise.")],
+    metric: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Compare only this; may be repeated.")
+    ] = None,
+    min_effect_ms: Annotated[
+        float, Option(min=0, metavar="MS", help="A change must be at least this large,")
+    ] = compare.MIN_EFFECT_MS,
+    min_effect_percent: Annotated[
+        float, Option(min=0, metavar="PERCENT", help="and this part of the old figure.")
+    ] = compare.MIN_EFFECT_PERCENT,
+    allow_unlike: Annotated[
+        bool, Option("--allow-unlike", help="Compare results from different kinds of board.")
+    ] = False,
+) -> None:
+    """Say whether a result is better or worse than an older one. Worse is exit code 1.
+
+    Example: mqrig compare main.json branch.json
+    """
+    if not math.isfinite(min_effect_ms + min_effect_percent):
+        raise UsageError("no change could reach that minimum effect; give a plain number")
+    comparison = compare.compare(
+        compare.load_runs(old),
+        compare.load_runs(new),
+        metrics=metric or (),
+        min_effect_ms=min_effect_ms,
+        min_effect_percent=min_effect_percent,
+        allow_unlike=allow_unlike,
+    )
+    for note in comparison.notes:
+        err.print(f"Note: {printable(note)}", style="yellow", soft_wrap=True)
+    out.print(_table(comparison))
+    out.print(f"Verdict: {comparison.outcome}", style=_STYLES[comparison.outcome])
+    if worse := [each.figure for each in comparison.changes if each.outcome == "worse"]:
+        raise CheckFailed(f"worse than before in {', '.join(worse)}")
+
+
+def _table(comparison: Comparison) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.add_column("Figure", overflow="fold")
+    for heading in ("Old", "New", f"Change ({compare.CONFIDENCE:.0%})"):
+        table.add_column(heading, justify="right")
+    table.add_column("Verdict")
+    for change in comparison.changes:
+        verdict = Text(change.outcome, _STYLES[change.outcome])
+        if change.reason:
+            verdict.append(f", {change.reason}", "dim")
+        bounds = (change.difference.low, change.difference.high)
+        span = " to ".join(f"{bound:+.1f}" if math.isfinite(bound) else "?" for bound in bounds)
+        table.add_row(change.figure, f"{change.old:.2f}", f"{change.new:.2f}", span, verdict)
+    return table

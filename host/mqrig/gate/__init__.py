@@ -1,0 +1,1 @@
+"""Decides whether a result passes: against budgets, or against an earlier result."""
