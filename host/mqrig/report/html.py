@@ -1,0 +1,40 @@
+"""A result as one page that needs no network and runs no script."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from mqrig.gate.budgets import Verdict
+from mqrig.measure.result import METRICS, Result
+from mqrig.report import plots
+from mqrig.report.page import plot, write_page
+
+_HEADLINES = ("connect_ms", "rtt_ms", "puback_ms", "loop_delay_ms", "awake_ms")
+_DISTRIBUTIONS = ("rtt_ms", "loop_delay_ms", "puback_ms")
+
+
+def write_html(result: Result, path: Path, verdicts: Sequence[Verdict] = ()) -> None:
+    metrics = {name: result.metrics[name] for name in METRICS if name in result.metrics}
+    measured = {name: summary for name, summary in metrics.items() if summary.n}
+    curves = {name: measured[name] for name in _DISTRIBUTIONS if name in measured}
+    write_page(
+        "result.html",
+        path,
+        result=result,
+        verdicts=verdicts,
+        labels=METRICS,
+        metrics=metrics,
+        headlines={name: measured[name] for name in _HEADLINES if name in measured},
+        distributions=curves and plot(partial(plots.distributions, metrics=curves)),
+        phases={
+            name: plot(partial(plots.phases, parts=parts))
+            for name, parts in result.phases.items()
+            if parts and name in METRICS
+        },
+        round_trips=result.probes
+        and plot(partial(plots.round_trips, probes=result.probes), wide=True),
+        thinned=len(result.probes) > plots.MAX_PROBE_BARS,
+        matrix_metrics=[
+            name for name in _HEADLINES if any(name in cell.metrics for cell in result.matrix)
+        ],
+    )
