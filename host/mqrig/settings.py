@@ -213,7 +213,7 @@ def _with(address: BrokerAddress, changes: dict[str, Any]) -> BrokerAddress:
 def load_settings(path: Path | None = None) -> Settings:
     """Read `path`; without one, `./node.toml` if there is one, else the defaults."""
     file = path or DEFAULT_FILE
-    document = _read_toml(file) if path or file.exists() else {}
+    document = read_toml(file) if path or file.exists() else {}
     document.setdefault("broker", {})
     for name, variable in _PASSWORD_VARIABLES.items():
         if os.environ.get(variable) and isinstance(document.get(name), dict):
@@ -246,10 +246,10 @@ def _explain(error: ValidationError) -> str:
     # A misspelt key also leaves the right one missing: name the misspelling.
     first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     key = ".".join(part for part in first["loc"] if isinstance(part, str))
-    return f"{key}: {_remedy(first)}"
+    return f"{key}: {remedy(first)}"
 
 
-def _read_toml(file: Path) -> dict[str, Any]:
+def read_toml(file: Path, writer: str = "mqrig init") -> dict[str, Any]:
     try:
         with file.open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)
@@ -257,7 +257,7 @@ def _read_toml(file: Path) -> dict[str, Any]:
             raise UsageError(f"{file}: over {MAX_FILE_BYTES // 1024} kB, so not a settings file")
         return tomllib.loads(content.decode("utf-8-sig"))
     except OSError as error:
-        raise UsageError(f"{file}: {error.strerror}; `mqrig init` writes one") from None
+        raise UsageError(f"{file}: {error.strerror}; `{writer}` writes one") from None
     except UnicodeDecodeError:
         raise UsageError(f"{file}: not UTF-8 text; save it as UTF-8") from None
     except RecursionError:
@@ -267,7 +267,7 @@ def _read_toml(file: Path) -> dict[str, Any]:
         raise UsageError(f"{file}: {error}; {form}") from None
 
 
-def _remedy(problem: ErrorDetails) -> str:
+def remedy(problem: ErrorDetails) -> str:
     if problem["type"] == "extra_forbidden":
         return _unknown_key_remedy([str(part) for part in problem["loc"]])
     return _REMEDIES.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
