@@ -133,7 +133,8 @@ class RabbitMQ(PrivateBroker):
             node.ports = {each: processes.free_port(self._plain.host) for each in self._schemes}
             node.launch(self._configuration(node))
             try:
-                return node.wait_ready()
+                node.wait_ready()
+                return
             except RigError:
                 # It boots for seconds, in which another program may take a port that was free.
                 if not attempts_left or not re.search("eaddrinuse|already.in.use", node.log()):

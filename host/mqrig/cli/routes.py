@@ -1,0 +1,202 @@
+"""`mqrig routes`: device traffic to RabbitMQ queues, from a file."""
+
+import importlib.util
+import json
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, Option, Typer
+
+from mqrig.address import BrokerAddress
+from mqrig.cli.output import err, out
+from mqrig.errors import CheckFailed, RigError, UsageError
+from mqrig.fanin.amqp.address import AmqpAddress
+from mqrig.fanin.amqp.routes import EXAMPLE, Check, Routes, explain, load_routes
+from mqrig.text import printable
+
+if TYPE_CHECKING:
+    from mqrig.fanin.amqp.check import Outcome
+
+command = Typer(
+    no_args_is_help=True,
+    help="Route device traffic to RabbitMQ queues.\n\n"
+    "Example: mqrig routes example > routes.toml && mqrig routes check",
+)
+
+_DEFAULT_FILE = Path("routes.toml")
+File = Annotated[Path, Argument(metavar="[FILE]", help="The routes file.")]
+Broker = Annotated[str, Option("--broker", metavar="URL", help="amqp://user@host:port/vhost.")]
+
+
+@command.command()
+def example() -> None:
+    """Print a routes file to start from.
+
+    Example: mqrig routes example > routes.toml
+    """
+    out.file.write(EXAMPLE.read_text())
+
+
+@command.command()
+def check(
+    file: File = _DEFAULT_FILE,
+    broker: Annotated[
+        str, Option(metavar="URL", help="amqp://user@host:port/vhost, or a private node.")
+    ] = "rabbitmq",
+    mqtt: Annotated[
+        str | None, Option(metavar="URL", help="Its MQTT port, if not 1883 (8883 with TLS).")
+    ] = None,
+    topic: Annotated[
+        str | None, Option(help="Publish to this topic instead of running the file's checks.")
+    ] = None,
+    data: Annotated[str, Option(metavar="JSON", help="The reading for --topic.")] = "{}",
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Publish as a device and show which queues got what. Real queues are not touched.
+
+    Example: mqrig routes check routes.toml --topic devices/shed/alarm/flood
+    """
+    routes = load_routes(file)
+    if topic is None and data != "{}":
+        raise UsageError("--data goes with --topic; add that")
+    checks = routes.checks if topic is None else [_single_check(topic, data)]
+    if not checks:
+        raise UsageError(f"{file} has no [[checks]]; add one, or give --topic")
+    _require_client()
+    from mqrig.fanin.amqp.check import run_checks
+
+    with _addresses(broker, mqtt) as (amqp, device_address):
+        outcomes = run_checks(amqp, device_address, routes, checks)
+    if as_json:
+        out.file.write(json.dumps([_as_json(each) for each in outcomes]) + "\n")
+    else:
+        out.print(_outcome_table(outcomes))
+    if failed := sum(not each.passed for each in outcomes):
+        raise CheckFailed(f"{failed} of {len(outcomes)} messages did not go where {file} expects")
+
+
+@command.command()
+def declare(
+    broker: Broker,
+    file: File = _DEFAULT_FILE,
+    replacing: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The file as it was: its routes that are gone are removed."),
+    ] = None,
+) -> None:
+    """Make the file's exchanges, queues and bindings. No queue or message is ever deleted.
+
+    Example: mqrig routes declare routes.toml --broker amqp://admin@rabbit.example
+    """
+    routes, address = load_routes(file), AmqpAddress.parse(broker)
+    earlier = load_routes(replacing) if replacing else None
+    _require_client()
+    from mqrig.fanin.amqp import plan
+
+    removed = plan.declare(address, routes, earlier)
+    out.print(printable(f"Declared {file} at {address}"), soft_wrap=True)
+    if replacing:
+        out.print(printable(f"Bindings of {replacing} removed: {removed}"), soft_wrap=True)
+    _show_queues(address, routes)
+
+
+@command.command()
+def status(broker: Broker, file: File = _DEFAULT_FILE) -> None:
+    """Show what waits in the file's queues, and who reads them. Fails if one is missing.
+
+    Example: mqrig routes status routes.toml --broker amqp://admin@rabbit.example
+    """
+    routes, address = load_routes(file), AmqpAddress.parse(broker)
+    _require_client()
+    _show_queues(address, routes)
+
+
+@command.command()
+def relay(broker: Broker, file: File = _DEFAULT_FILE) -> None:
+    """Feed the file's headers exchanges, until stopped. Several relays share the work.
+
+    Example: mqrig routes relay routes.toml --broker amqp://worker@rabbit.example
+    """
+    routes, address = load_routes(file), AmqpAddress.parse(broker)
+    _require_client()
+    from mqrig.fanin.amqp.relay import Relay
+
+    worker = Relay(address, routes)
+    with suppress(KeyboardInterrupt):
+        worker.open()
+        err.print(printable(f"Relaying at {address}; Ctrl-C stops"), style="dim", soft_wrap=True)
+        worker.run(threading.Event())
+
+
+def _require_client() -> None:
+    if not importlib.util.find_spec("pika"):
+        raise RigError("the AMQP client is not installed; run: pip install 'mqrig[rabbitmq]'")
+
+
+def _single_check(topic: str, data: str) -> Check:
+    try:
+        return Check(topic=topic, data=from_json(data))
+    except ValidationError as error:
+        if error.errors()[0]["loc"][:1] == ("topic",):
+            raise UsageError(f"--{explain(error)}") from None
+    except ValueError:
+        pass
+    raise UsageError("""--data: write a JSON object, such as '{"alarm": true}'""")
+
+
+@contextmanager
+def _addresses(broker: str, mqtt: str | None) -> Iterator[tuple[AmqpAddress, BrokerAddress]]:
+    from mqrig.brokers.rabbitmq import RabbitMQ
+    from mqrig.fanin.amqp.check import mqtt_address
+
+    if broker != "rabbitmq":
+        amqp = AmqpAddress.parse(broker)
+        yield amqp, mqtt_address(amqp, mqtt)
+        return
+    if mqtt:
+        raise UsageError("--mqtt goes with --broker amqp://...; add that")
+    err.print("Starting a private RabbitMQ", style="dim")
+    with RabbitMQ() as private:
+        yield AmqpAddress.parse(private.amqp_url()), private.address
+
+
+def _as_json(outcome: "Outcome") -> dict[str, object]:
+    return outcome.check.model_dump() | {"copies": outcome.copies, "passed": outcome.passed}
+
+
+def _outcome_table(outcomes: list["Outcome"]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for title in ("topic", "data", "queues that got it", "check"):
+        table.add_column(title, overflow="fold", no_wrap=title == "topic")
+    for outcome in outcomes:
+        got = [name + (f" ({n} times)" if n > 1 else "") for name, n in outcome.copies.items()]
+        faults = [f"missed {name}" for name in outcome.missing]
+        faults += [f"not meant for {name}" for name in outcome.unexpected]
+        verdict = ", ".join(faults) or ("" if outcome.check.expect is None else "ok")
+        data = json.dumps(outcome.check.data, ensure_ascii=False) if outcome.check.data else ""
+        cells = (outcome.check.topic, printable(data), ", ".join(got) or "none")
+        table.add_row(*map(Text, cells), Text(verdict, "red" if faults else "green"))
+    return table
+
+
+def _show_queues(address: AmqpAddress, routes: Routes) -> None:
+    from mqrig.fanin.amqp.plan import queue_states
+    from mqrig.fanin.amqp.relay import feed_queue
+
+    states = queue_states(address, routes)
+    table = Table("queue", "waiting", "consumers", box=None, pad_edge=False)
+    for name, state in states.items():
+        table.add_row(name, *map(str, (state.messages, state.consumers) if state else ["missing"]))
+    out.print(table)
+    for exchange in routes.matched_fields():
+        if (feed := states[feed_queue(exchange)]) and not feed.consumers:
+            err.print(f"{exchange} gets nothing until `mqrig routes relay` runs", style="yellow")
+    if not all(states.values()):
+        raise CheckFailed(f"queues are missing at {address}; run `mqrig routes declare`")

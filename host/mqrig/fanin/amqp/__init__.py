@@ -1,0 +1,1 @@
+"""RabbitMQ over AMQP: competing workers, and routes from device traffic to queues."""
