@@ -26,6 +26,10 @@ class Board(ABC):
     def host_address(self) -> str:
         """The IP address at which the board reaches this machine."""
 
+    def listen_address(self) -> str:
+        """Where servers for the board listen. Behind NAT it differs from `host_address`."""
+        return self.host_address()
+
     @abstractmethod
     def start(self, deployment: "Deployment") -> None:
         """Install, reset and return at once. May be called again with another deployment."""

@@ -1,0 +1,4 @@
+"""Gives MicroPython's unix port the manners of an ESP32. `boot` puts the modules in place.
+
+Inside this package, `import time` and the like still give the unix port's own modules.
+"""

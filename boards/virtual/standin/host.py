@@ -1,0 +1,62 @@
+"""The board's side of its link to the host: options, shared memory and events."""
+
+import json
+import struct
+import sys
+from time import ticks_ms
+
+import ffi  # type: ignore[import-not-found]
+import uctypes
+
+from standin import layout
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+_READ_WRITE, _SHARED = 3, 1
+
+with open(sys.argv[-1]) as _file:
+    options: "dict[str, Any]" = json.load(_file)
+
+_libc = ffi.open(None)
+_exit = _libc.func("v", "_exit", "i")
+_mmap = _libc.func("L", "mmap", "pLiiil")
+_address = _mmap(None, layout.SIZE, _READ_WRITE, _SHARED, options["memory_fd"], 0)
+_events = open(options["events_fd"], "wb")  # noqa: SIM115
+_event = bytearray(struct.calcsize(layout.EVENT_FORMAT))
+
+
+def view(offset: int, fields: "dict[str, Any]") -> "Any":
+    return uctypes.struct(_address + offset, fields)
+
+
+def words(offset: int, names: "tuple[str, ...]") -> "Any":
+    return view(offset, {name: uctypes.INT32 | 4 * index for index, name in enumerate(names)})
+
+
+def octets(offset: int, count: int) -> bytearray:
+    shared: bytearray = ffi.as_bytearray(_address + offset, count)
+    return shared
+
+
+chip = words(layout.WORDS_AT, layout.CLEARED_BY_RESET + layout.KEPT)
+rtc = view(0, {"lead_ns": uctypes.INT64})
+
+
+def now_ms() -> int:
+    return ticks_ms() & layout.TICKS_MASK  # type: ignore[operator, no-any-return]
+
+
+def elapsed_ms(since_ms: int) -> int:
+    return (now_ms() - since_ms) & layout.TICKS_MASK
+
+
+def tell(kind: int, first: int = 0, second: int = 0) -> None:
+    struct.pack_into(layout.EVENT_FORMAT, _event, 0, kind, first, second, now_ms())
+    _events.write(_event)
+
+
+def restart(cause: int) -> "NoReturn":  # type: ignore[misc]
+    """End the process, with nothing flushed or unwound. The host starts the next one."""
+    _exit(layout.EXIT_BASE + cause)

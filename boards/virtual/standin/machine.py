@@ -1,0 +1,130 @@
+"""`machine`: resets, sleep, the RTC, the watchdog, timers and pins."""
+
+from standin import host, layout, pins, time, waiting
+from standin.host import chip
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+PWRON_RESET = layout.PWRON_RESET
+HARD_RESET = layout.HARD_RESET
+WDT_RESET = layout.WDT_RESET
+DEEPSLEEP_RESET = layout.DEEPSLEEP_RESET
+SOFT_RESET = layout.SOFT_RESET
+TIMER_WAKE = 4
+
+Pin, Signal, ADC = pins.Pin, pins.Signal, pins.ADC
+lightsleep = time.sleep_ms
+
+_rtc_memory = host.octets(layout.RTC_MEMORY_AT, layout.RTC_MEMORY_BYTES)
+
+
+def unique_id() -> bytes:
+    return bytes(host.options["unique_id"])
+
+
+def freq(hertz: "int | None" = None) -> "int | None":
+    return None if hertz else 160_000_000
+
+
+def idle() -> None:
+    time.sleep_ms(0)
+
+
+def reset_cause() -> int:
+    return int(chip.reset_cause)
+
+
+def wake_reason() -> int:
+    return TIMER_WAKE if chip.reset_cause == DEEPSLEEP_RESET else 0
+
+
+def reset() -> None:
+    host.restart(HARD_RESET)
+
+
+def soft_reset() -> None:
+    raise SystemExit
+
+
+def deepsleep(duration_ms: int = 0) -> None:
+    chip.sleep_ms = duration_ms
+    host.restart(DEEPSLEEP_RESET)
+
+
+class RTC:
+    def datetime(self, fields: "tuple[int, ...] | None" = None) -> "tuple[int, ...] | None":
+        if fields is None:
+            seconds, nanoseconds = divmod(time.time_ns(), 1_000_000_000)
+            now = time.gmtime(seconds)
+            return now[:3] + (now[6],) + now[3:6] + (nanoseconds // 1000,)
+        year, month, day, _, hour, minute, second, microsecond = fields
+        seconds = time.mktime((year, month, day, hour, minute, second))
+        host.rtc.lead_ns += (seconds * 1_000_000 + microsecond) * 1000 - time.time_ns()
+        return None
+
+    def memory(self, content: "bytes | None" = None) -> "bytes | None":
+        if content is None:
+            return bytes(memoryview(_rtc_memory)[: chip.rtc_memory_used])
+        data = memoryview(content)
+        if len(data) > len(_rtc_memory):
+            raise ValueError("buffer too long")
+        memoryview(_rtc_memory)[: len(data)] = data
+        chip.rtc_memory_used = len(data)
+        return None
+
+
+class WDT:
+    """The host keeps the deadline, so it also passes while the interpreter is stuck."""
+
+    def __init__(self, id: int = 0, timeout: int = 5000) -> None:
+        if timeout <= 0:
+            raise ValueError("WDT timeout too short")
+        self.feed()
+        chip.watchdog_ms = timeout
+        host.tell(layout.WATCHDOG_SET)
+
+    def feed(self) -> None:
+        chip.watchdog_fed_ms = host.now_ms()
+
+
+class Timer:
+    """Its callback runs when the board next sleeps or polls."""
+
+    ONE_SHOT, PERIODIC = 0, 1
+
+    def __init__(self, id: int, **options: "object") -> None:
+        if not 0 <= id < 4:
+            raise ValueError("invalid Timer number")
+        self._id = id
+        if options:
+            self.init(**options)  # type: ignore[arg-type]
+
+    def init(
+        self,
+        *,
+        mode: int = PERIODIC,
+        period: int = 1000,
+        freq: float = 0,
+        callback: "Callable[[Timer], object] | None" = None,
+    ) -> None:
+        self.deinit()
+        self._mode, self._callback = mode, callback
+        self._period_ms = max(1, round(1000 / freq) if freq else period)
+        self._since_ms = host.now_ms()
+        waiting.timers.append(self)
+
+    def deinit(self) -> None:
+        waiting.timers[:] = [timer for timer in waiting.timers if timer._id != self._id]
+
+    def due_in_ms(self) -> int:
+        return max(0, self._period_ms - host.elapsed_ms(self._since_ms))
+
+    def fire(self) -> None:
+        late_ms = host.elapsed_ms(self._since_ms) % self._period_ms
+        self._since_ms = (host.now_ms() - late_ms) & layout.TICKS_MASK
+        if self._mode == self.ONE_SHOT:
+            self.deinit()
+        if self._callback:
+            waiting.call_handler(self._callback, self)

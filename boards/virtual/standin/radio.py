@@ -1,0 +1,73 @@
+"""The Wi-Fi station: joining, losing the link, and dozing between beacons."""
+
+import select
+
+from standin import host, layout
+from standin.host import chip
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+STAT_BEACON_TIMEOUT, STAT_IDLE, STAT_CONNECTING = 200, 1000, 1001
+_JOIN_MS = 20
+_BEACON_MS = 102
+_AWAKE_MS = 50
+
+# All open sockets, for a look at what the access point holds back.
+inbox: "Any" = select.poll()
+_traffic_ms = 0
+_beacon = 0
+
+
+def status() -> int:
+    current: int = chip.wifi_status or STAT_IDLE
+    if current == STAT_CONNECTING:
+        if host.elapsed_ms(chip.wifi_since_ms) >= _JOIN_MS:
+            chip.wifi_link = chip.link
+            chip.wifi_status = chip.access_point
+    elif current == layout.STAT_GOT_IP:
+        if chip.wifi_link != chip.link:
+            chip.wifi_status = STAT_BEACON_TIMEOUT
+    elif current not in (STAT_IDLE, chip.access_point) and not chip.wifi_single_try:
+        join()
+    return chip.wifi_status or STAT_IDLE
+
+
+def joined() -> bool:
+    return status() == layout.STAT_GOT_IP
+
+
+def join() -> None:
+    chip.wifi_since_ms = host.now_ms()
+    chip.wifi_status = STAT_CONNECTING
+
+
+def leave() -> None:
+    chip.link += 1
+    chip.wifi_status = STAT_IDLE
+
+
+def stay_awake() -> None:
+    global _traffic_ms
+    _traffic_ms = host.now_ms()
+
+
+def dozing() -> bool:
+    """With power save, inbound packets wait for a beacon unless there was traffic just now."""
+    global _beacon
+    if host.elapsed_ms(_traffic_ms) < _AWAKE_MS:
+        return False
+    beacon = host.now_ms() // _BEACON_MS
+    if beacon != _beacon:
+        _beacon = beacon
+        for _ in inbox.ipoll(0):
+            stay_awake()
+            return False
+    return True
+
+
+def next_change_ms() -> int:
+    """How long the last answer of `dozing` holds."""
+    awake_ms = _AWAKE_MS - host.elapsed_ms(_traffic_ms)
+    return awake_ms if awake_ms > 0 else _BEACON_MS - host.now_ms() % _BEACON_MS

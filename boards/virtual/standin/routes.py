@@ -1,0 +1,52 @@
+"""The names that the board can look up and the addresses that it can reach: no others."""
+
+import errno
+import socket
+
+from standin import host, layout, radio, time
+from standin.host import chip
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_LOOKUP_FAILED = -202
+_SILENT_DNS_MS = 7000
+
+_native: "Any" = socket
+
+
+def resolve(name: "str | bytes") -> str:
+    name = name.decode() if isinstance(name, bytes) else name or "0.0.0.0"
+    parts = name.split(".")
+    if len(parts) == 4 and all(part.isdigit() and int(part) < 256 for part in parts):
+        return name
+    if name == "localhost":
+        return "127.0.0.1"
+    if chip.dns_silent:
+        time.sleep_ms(_SILENT_DNS_MS)
+        raise OSError(_LOOKUP_FAILED)
+    address: str | None = host.options["names"].get(name.lower())
+    if address is None or chip.wifi_status != layout.STAT_GOT_IP:
+        raise OSError(_LOOKUP_FAILED)
+    return address
+
+
+def destination(address: "tuple[str, int]") -> object:
+    """The unix port's form of where packets for `address` go."""
+    if not radio.joined():
+        raise OSError(errno.EHOSTUNREACH)
+    route = host.options["routes"].get("%s:%d" % (resolve(address[0]), address[1]))
+    if route is None:
+        host.tell(layout.ADDRESS_REFUSED, 0, address[1])
+        raise OSError(errno.EHOSTUNREACH)
+    return pack(*route)
+
+
+def pack(ip: str, port: int) -> object:
+    return _native.getaddrinfo(ip, port, socket.AF_INET)[0][-1]
+
+
+def unpack(address: object) -> "tuple[str, int]":
+    _, ip, port = _native.sockaddr(address)
+    return _native.inet_ntop(socket.AF_INET, ip), port

@@ -1,0 +1,108 @@
+"""`tls`: the unix port's mbedTLS, with the roots' dates also checked against the board's RTC.
+
+mbedTLS itself reads the host's clock here, which would hide that an ESP32 starts in 2000.
+"""
+
+import binascii
+import errno
+import io
+import tls as _native
+
+from standin import select, time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_unix: "Any" = _native
+PROTOCOL_TLS_CLIENT = _unix.PROTOCOL_TLS_CLIENT
+PROTOCOL_TLS_SERVER = _unix.PROTOCOL_TLS_SERVER
+CERT_NONE = _unix.CERT_NONE
+CERT_OPTIONAL = _unix.CERT_OPTIONAL
+CERT_REQUIRED = _unix.CERT_REQUIRED
+MBEDTLS_VERSION = _unix.MBEDTLS_VERSION
+
+_IOCTL_POLL = 3
+_UTC_TIME = b"\x17\x0d"
+_NOT_YET_VALID = "\nThe certificate validity starts in the future\n"
+
+
+class SSLContext:
+    def __init__(self, protocol: int) -> None:
+        self._unix = _unix.SSLContext(protocol)
+        self._roots_valid_from: list[str] = []
+        self.verify_mode: int = self._unix.verify_mode
+        self.load_cert_chain = self._unix.load_cert_chain
+        self.get_ciphers = self._unix.get_ciphers
+        self.set_ciphers = self._unix.set_ciphers
+
+    def load_verify_locations(self, certificate: bytes) -> None:
+        self._unix.load_verify_locations(certificate)
+        self._roots_valid_from.append(_valid_from(bytes(memoryview(certificate))))
+
+    def wrap_socket(
+        self, transport: "Any", do_handshake_on_connect: bool = True, **options: object
+    ) -> "SSLSocket":
+        self._unix.verify_mode = self.verify_mode
+        now = "%04d%02d%02d%02d%02d%02d" % time.gmtime()[:6]
+        too_early = self.verify_mode == CERT_REQUIRED and now < min(self._roots_valid_from or [""])
+        if too_early and do_handshake_on_connect:
+            raise ValueError(_NOT_YET_VALID)
+        wire = _Wire(transport, too_early)
+        options["do_handshake_on_connect"] = do_handshake_on_connect
+        return SSLSocket(self._unix.wrap_socket(wire, **options), wire)
+
+
+class SSLSocket:
+    def __init__(self, session: "Any", wire: "_Wire") -> None:
+        self._wire = wire
+        self._asker = select.Asker(session)
+        self.transport = wire.transport
+        self.setblocking = wire.transport.setblocking
+        for name in ("read", "readinto", "readline", "write", "close", "cipher", "getpeercert"):
+            if hasattr(session, name):
+                setattr(self, name, getattr(session, name))
+
+    def ready(self, mask: int, events: int) -> int:
+        """Only mbedTLS knows what it has buffered, and in which direction it must go on."""
+        self._wire.events = events
+        return self._asker.ready(mask)
+
+
+class _Wire(io.IOBase):  # type: ignore[misc]
+    """The socket as mbedTLS calls it: errors are negative results."""
+
+    def __init__(self, transport: "Any", too_early: bool) -> None:
+        self.transport = transport
+        self.events = 0
+        self._too_early = too_early
+
+    def readinto(self, buffer: bytearray) -> "Any":
+        try:
+            count = self.transport.readinto(buffer)
+        except OSError as error:
+            return -(error.errno or errno.EIO)
+        if count and self._too_early:
+            raise ValueError(_NOT_YET_VALID)
+        return count
+
+    def write(self, data: bytearray) -> "Any":
+        try:
+            return self.transport.write(data)
+        except OSError as error:
+            return -(error.errno or errno.EIO)
+
+    def ioctl(self, request: int, argument: int) -> "Any":
+        if request == _IOCTL_POLL:
+            return self.transport.ready(argument, self.events)
+        return self.transport.ioctl(request, argument)
+
+
+def _valid_from(certificate: bytes) -> str:
+    """A certificate's first date, as YYYYMMDDhhmmss; empty if it is from 2050 on, or not found."""
+    if b"-----BEGIN" in certificate:
+        certificate = binascii.a2b_base64(certificate.split(b"-----")[2])
+    for piece in certificate.split(_UTC_TIME)[1:]:
+        if piece[:12].isdigit():
+            return ("19" if piece >= b"50" else "20") + piece[:12].decode()
+    return ""

@@ -1,0 +1,217 @@
+"""The virtual board as the rig and its tests see it."""
+
+import dataclasses
+import functools
+import re
+import secrets
+import socket
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from mqrig.address import is_loopback
+from mqrig.boards.base import Board
+from mqrig.boards.log import BoardLog
+from mqrig.boards.timeserver import TimeServer
+from mqrig.boards.virtual.chip import CTRL_C, Chip
+from mqrig.boards.virtual.memory import layout
+from mqrig.boards.virtual.wiring import DS18B20, Pin
+from mqrig.errors import RigError, UsageError
+from mqrig.settings import Settings, Time, Wifi
+from mqrig.tools import programs
+
+if TYPE_CHECKING:
+    from mqrig.deploy.bundle import Deployment
+
+LOOPBACK = "127.0.0.1"
+FLASH_BYTES = 2 * 1024 * 1024
+# An ESP32-C3 has about 160 kB free with Wi-Fi up. Objects are twice as large with 64 bits.
+HEAP_BYTES = {32: 160 * 1024, 64: 320 * 1024}
+_MIN_HEAP_BYTES = 16 * 1024
+# Stands for the default time server. From TEST-NET-1; no packet goes there.
+_POOL_ADDRESS = "192.0.2.123"
+
+
+class VirtualBoard(Board):
+    """Off until `start`, or until `restore_power` boots whatever its flash holds.
+
+    `flash` is a folder to use and keep; without one it has a blank, temporary flash.
+    `names` resolve to loopback on the board.
+    """
+
+    kind = "virtual"
+
+    def __init__(
+        self,
+        *,
+        flash: Path | None = None,
+        flash_bytes: int = FLASH_BYTES,
+        heap_bytes: int | None = None,
+        bits: Literal[32, 64] = 64,
+        names: Sequence[str] = (),
+        unique_id: bytes | None = None,
+    ) -> None:
+        if heap_bytes is not None and heap_bytes < _MIN_HEAP_BYTES:
+            raise UsageError(f"the heap must have at least {_MIN_HEAP_BYTES} bytes")
+        self._command = programs.micropython_32bit() if bits == 32 else programs.micropython()
+        self._bits = bits
+        self._flash_bytes = flash_bytes
+        self._scratch = tempfile.TemporaryDirectory(prefix="mqrig-virtual-")
+        self.flash = (flash or Path(self._scratch.name, "flash")).absolute()
+        self.flash.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.unique_id = unique_id or b"\x02" + secrets.token_bytes(5)  # A locally assigned MAC.
+        self.log = BoardLog()
+        self._names = {name.lower(): LOOPBACK for name in names}
+        self._allowed: list[tuple[str, int]] = []
+        self._deployed: list[tuple[str, int]] = []
+        self._options = {
+            "flash": str(self.flash),
+            "heap_bytes": heap_bytes or HEAP_BYTES[bits],
+            "unique_id": list(self.unique_id),
+        }
+        self._chip = Chip(
+            self._command,
+            self._options,
+            Path(self._scratch.name),
+            self.log,
+            lambda number, level, time_s: self._pins[number].record(level, time_s),
+        )
+        self._state = self._chip.memory.chip
+        self._state.access_point, self._state.flash_bytes = layout.STAT_GOT_IP, flash_bytes
+        self._pins = [Pin(number, self._chip) for number in range(layout.PINS)]
+        self._sensors: list[DS18B20] = []
+        self._closed = False
+        self.time_server = TimeServer()
+        self._route()
+
+    @property
+    def port(self) -> str:
+        """The pseudo-terminal, for mpremote or any serial program."""
+        return self._chip.uart.port
+
+    @property
+    def pid(self) -> int | None:
+        """Of the MicroPython process, which each reset replaces."""
+        process = self._chip.process
+        return process.pid if process else None
+
+    @property
+    def open_sockets(self) -> int:
+        return int(self._state.sockets)
+
+    @property
+    def app_failed(self) -> bool | None:
+        """None until main.py ends by itself; then whether it ended with an exception."""
+        return self._chip.main_failed
+
+    def describe(self) -> dict[str, str]:
+        chip = "unix port" if self._bits == 64 else "unix port, 32-bit, emulated"
+        return {"kind": self.kind, "chip": chip, "micropython": _version(self._command)}
+
+    def host_address(self) -> str:
+        return LOOPBACK
+
+    def start(self, deployment: "Deployment") -> None:
+        from mqrig.deploy.bundle import build_bundle
+
+        settings = self._adapted(deployment.settings)
+        bundle = build_bundle(dataclasses.replace(deployment, settings=settings))
+        self._deployed = [(deployment.broker.host, deployment.broker.port)]
+        if settings.time.server:
+            host, _, port = settings.time.server.partition(":")
+            self._deployed.append((host, int(port or 123)))
+        self._route()
+        self.cut_power()
+        bundle.write_to(self.flash)
+        self.restore_power()
+
+    def allow(self, host: str, port: int) -> None:
+        """Let the board reach one more address, from its next boot on."""
+        self._allowed.append((host, port))
+        self._route()
+
+    def reset(self) -> None:
+        self._chip.run(layout.HARD_RESET if self._chip.powered else layout.PWRON_RESET)
+
+    def interrupt(self) -> None:
+        self._chip.type(bytes([CTRL_C]))
+
+    def wait_until_idle(self, timeout_s: float) -> bool:
+        """Whether the board got to its REPL, fell asleep or lost power in time."""
+        return self._chip.idle.wait(timeout_s)
+
+    def cut_power(self) -> None:
+        self._chip.halt()
+
+    def restore_power(self) -> None:
+        if not self._chip.powered:
+            self._chip.run(layout.PWRON_RESET)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._chip.close()
+            self.time_server.close()
+            self._scratch.cleanup()
+
+    def set_wifi(self, up: bool, wrong_password: bool = False) -> None:
+        """Switch the access point off or on, or have it reject the board's password."""
+        if up and not wrong_password:
+            self._state.access_point = layout.STAT_GOT_IP
+            return
+        self._state.access_point = layout.STAT_WRONG_PASSWORD if up else layout.STAT_NO_AP_FOUND
+        self._state.link += 1
+        self._chip.ring()
+
+    def set_dns(self, silent: bool) -> None:
+        self._state.dns_silent = silent
+
+    def set_flash_full(self, full: bool) -> None:
+        self._state.flash_bytes = 0 if full else self._flash_bytes
+
+    def pin(self, number: int) -> Pin:
+        if not 0 <= number < layout.PINS:
+            raise UsageError(f"the virtual board has pins 0 to {layout.PINS - 1}, not {number}")
+        return self._pins[number]
+
+    def add_ds18b20(self, pin: int, temp_c: float = 20) -> DS18B20:
+        if len(self._sensors) == layout.SENSORS:
+            raise UsageError(f"the virtual board takes at most {layout.SENSORS} sensors")
+        state = self._chip.memory.sensors[len(self._sensors)]
+        self._sensors.append(DS18B20(state, self.pin(pin).number, temp_c))
+        return self._sensors[-1]
+
+    def _adapted(self, settings: Settings) -> Settings:
+        """The real network's name and password, and its time server, are of no use here."""
+        wifi = settings.wifi or Wifi(ssid="virtual")
+        time = settings.time
+        host = time.server.partition(":")[0]
+        if host and not is_loopback(host) and host.lower() not in self._names:
+            time = time.model_copy(update={"server": self.time_server.address})
+        wifi = wifi.model_copy(update={"password": None})
+        return settings.model_copy(update={"wifi": wifi, "time": time})
+
+    def _route(self) -> None:
+        names = {Time().server: _POOL_ADDRESS} | self._names
+        own_clock = (LOOPBACK, self.time_server.port)
+        routes = {f"{_POOL_ADDRESS}:123": own_clock, self.time_server.address: own_clock}
+        for host, port in (*self._deployed, *self._allowed):
+            ip = names[host.lower()] = self._names.get(host.lower()) or _look_up(host)
+            routes[f"{ip}:{port}"] = (ip, port)
+        self._options.update(names=names, routes=routes)
+
+
+def _look_up(host: str) -> str:
+    try:
+        return LOOPBACK if host == "localhost" else socket.gethostbyname(host)
+    except OSError as error:
+        reason = f"{host} has no IPv4 address ({error.strerror})"
+        raise RigError(f"{reason}; check the broker's name") from None
+
+
+@functools.cache
+def _version(command: tuple[str, ...]) -> str:
+    banner = subprocess.run([*command, "--version"], capture_output=True, timeout=60, check=True)
+    return str(re.findall(r"MicroPython v(\d+\.\d+\.\d+)", banner.stdout.decode())[0])

@@ -1,0 +1,63 @@
+"""The memory that the host shares with the board's process. It outlasts the board's resets."""
+
+import ctypes
+import mmap
+import runpy
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from mqrig import paths
+
+STANDINS = paths.BOARDS / "virtual"
+layout = SimpleNamespace(**runpy.run_path(str(STANDINS / "standin" / "layout.py")))
+
+TICKS_WRAP_AFTER_MS = 3000
+
+
+def elapsed_s(board_ms: int) -> float:
+    """The age of a time that the board noted."""
+    return float((time.monotonic_ns() // 10**6 - board_ms) & layout.TICKS_MASK) / 1000
+
+
+class Memory:
+    def __init__(self, path: Path) -> None:
+        path.write_bytes(bytes(layout.SIZE))
+        self.file = path.open("r+b")
+        self._map = mmap.mmap(self.file.fileno(), layout.SIZE)
+        self.chip = self._words(layout.WORDS_AT, layout.CLEARED_BY_RESET + layout.KEPT)
+        self.sensors = [
+            self._words(layout.SENSORS_AT + 4 * len(layout.SENSOR) * slot, layout.SENSOR)
+            for slot in range(layout.SENSORS)
+        ]
+        self.microvolts = (ctypes.c_int32 * layout.PINS).from_buffer(
+            self._map, layout.MICROVOLTS_AT
+        )
+        self.inputs, self.outputs, self.pulls = (
+            memoryview(self._map)[start : start + layout.PINS]
+            for start in (layout.INPUTS_AT, layout.OUTPUTS_AT, layout.PULLS_AT)
+        )
+        self.chip.link = 1
+
+    def power_up(self) -> None:
+        ctypes.c_int64.from_buffer(self._map).value = -time.time_ns()
+        self.chip.rtc_memory_used = 0
+        for sensor in self.sensors:
+            sensor.converted = sensor.converting = 0
+
+    def reset(self) -> None:
+        for name in layout.CLEARED_BY_RESET:
+            setattr(self.chip, name, 0)
+        self.outputs[:] = self.pulls[:] = bytes(layout.PINS)
+
+    def restart_ticks(self) -> None:
+        wrap_us = time.monotonic_ns() // 1000 + TICKS_WRAP_AFTER_MS * 1000
+        self.chip.ticks_zero_us = wrap_us & layout.TICKS_MASK
+        self.chip.ticks_zero_ms = wrap_us // 1000 & layout.TICKS_MASK
+
+    def _words(self, offset: int, names: Sequence[str]) -> Any:
+        fields = [(name, ctypes.c_int32) for name in names]
+        words: Any = type("Words", (ctypes.Structure,), {"_fields_": fields})
+        return words.from_buffer(self._map, offset)
