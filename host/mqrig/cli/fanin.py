@@ -1,0 +1,129 @@
+"""`mqrig fanin`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from mqrig.address import BrokerAddress
+from mqrig.brokers.choice import choose_broker
+from mqrig.cli import load_options as load
+from mqrig.cli.options import Config
+from mqrig.cli.output import err, out
+from mqrig.errors import CheckFailed
+from mqrig.fanin import wording
+from mqrig.fanin.pipeline import Work
+from mqrig.fanin.study import Report, Scenario, Study, conduct
+from mqrig.fanin.topics import check_prefix
+from mqrig.fanin.verdicts import Step, Verdict
+from mqrig.settings import load_settings
+
+_HEADINGS = ("msg/s", "done/s", "backlog", "p99 ms", "lost")
+
+
+def command(
+    broker: Annotated[
+        str | None, Option(metavar="URL", help="mosquitto (default), rabbitmq, or your broker.")
+    ] = None,
+    scenario: Annotated[
+        Scenario, Option(help="Step the rate up, kill a group's member, or stop the consumer.")
+    ] = Scenario.STEPS,
+    devices: load.Devices = Study.devices,
+    rate: Annotated[
+        list[float] | None, load.number("Try this many msg/s; may be repeated.", 1, 1e6)
+    ] = None,
+    step_s: Annotated[
+        float, load.number("Length of each step, case or outage.", 1, 3600, "S")
+    ] = Study.step_s,
+    payload_bytes: load.PayloadBytes = Study.payload_bytes,
+    prefix: load.Prefix = None,
+    topic: load.Topic = None,
+    window: load.Window = Study.window,
+    work_ms: load.WorkMs = 0,
+    workers: load.Workers = 1,
+    members: Annotated[int, load.number("Size of the shared group.", 2, 32)] = Study.members,
+    broker_queue: Annotated[
+        int | None, load.number("The private Mosquitto's max_queued_messages.", 1, 10_000_000)
+    ] = None,
+    consumer: Annotated[
+        str | None,
+        Option(
+            metavar="COMMAND",
+            help="Judge your own consumer: a command with {broker} or {host} and {port} in it,"
+            " or the word `running`.",
+        ),
+    ] = None,
+    allow_remote: load.AllowRemote = False,
+    json: load.JsonFile = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Save a page with the plots.")] = None,
+    config: Config = None,
+) -> None:
+    """Find the highest message rate that a consumer sustains, and what limits it.
+
+    Example: mqrig fanin --work-ms 2 --workers 4 --html fanin.html
+    """
+    choice = choose_broker(broker, load_settings(config), follow_settings=False)
+    if isinstance(choice, BrokerAddress):
+        load.check_reach(choice, allow_remote)
+    load.check_writable(json, html)
+    study = Study(
+        broker=choice,
+        scenario=scenario,
+        devices=devices,
+        rates=tuple(rate or ()),
+        step_s=step_s,
+        payload_bytes=payload_bytes,
+        prefix=None if prefix is None else check_prefix(prefix),
+        topic_filter=topic,
+        window=window,
+        work=Work(work_ms, workers),
+        members=members,
+        broker_queue=broker_queue,
+        consumer=consumer,
+    )
+    report = _run(study)
+    _conclude(report)
+    if json:
+        load.save_json(report, json)
+    if html:
+        from mqrig.report.fanin import write_fanin_html
+
+        write_fanin_html(report, html)
+        err.print(f"Wrote {html}", style="dim", soft_wrap=True)
+    if report.steps and not report.best:
+        raise CheckFailed("no rate was sustained; try a lower --rate")
+
+
+def _run(study: Study) -> Report:
+    with conduct(study) as (report, results):
+        for result in results:
+            if isinstance(result, Step):
+                _show_step(result, first=not report.steps)
+                report.steps.append(result)
+            else:
+                out.print(f"{result.case.capitalize()}:", style="bold")
+                out.print("\n".join(f"  {line}" for line in wording.account_lines(result)))
+                report.accounts.append(result)
+    return report
+
+
+def _show_step(step: Step, first: bool) -> None:
+    if first:
+        out.print(" ".join(f"{each:>8}" for each in _HEADINGS) + "  verdict", style="bold")
+    lag = "-" if step.lag_p99_ms is None else f"{step.lag_p99_ms:,.0f}"
+    cells = (f"{step.target_per_s:,.0f}", f"{step.done_per_s:,.0f}", f"{step.peak_backlog:,}", lag)
+    out.print(" ".join(f"{each:>8}" for each in (*cells, f"{step.lost:,}")), end="  ")
+    style = "green" if step.verdict is Verdict.KEEPING_UP else "yellow"
+    out.print(str(step.verdict), style=style, soft_wrap=True)
+
+
+def _conclude(report: Report) -> None:
+    if not report.steps:
+        return
+    out.print()
+    for line in wording.bars(report):
+        out.print(line if out.options.encoding.startswith("utf") else line.replace("█", "#"))
+    out.print()
+    out.print(wording.headline(report), style="bold", soft_wrap=True)
+    for line in wording.advice(report):
+        out.print(line, soft_wrap=True)

@@ -1,0 +1,71 @@
+"""`mqrig fleet`"""
+
+from typing import Annotated
+
+from typer import Option
+
+from mqrig.cli import load_options as load
+from mqrig.cli.options import BrokerUrl, Config
+from mqrig.cli.output import err, out
+from mqrig.errors import CheckFailed, UsageError
+from mqrig.fanin.fleet import FleetPlan, unique_prefix
+from mqrig.fanin.run import FleetRun, run_fleet
+from mqrig.fanin.topics import check_prefix
+from mqrig.settings import load_settings
+
+_DAY_S = 86_400
+
+
+def command(
+    broker: BrokerUrl = None,
+    devices: load.Devices = 100,
+    interval_ms: Annotated[
+        float, load.number("Time between one device's readings.", 0.01, 1000 * _DAY_S, "MS")
+    ] = 1000,
+    duration_s: Annotated[float, load.number("How long to publish.", 0.1, 30 * _DAY_S, "S")] = 10,
+    ramp_s: Annotated[float, load.number("Spread the connects over this.", 0, 3600, "S")] = 0,
+    outage_s: Annotated[
+        float,
+        load.number("Midway, go offline this long; then all send their backlog.", 0, _DAY_S, "S"),
+    ] = 0,
+    payload_bytes: load.PayloadBytes = 200,
+    qos: Annotated[int, Option(min=0, max=1, metavar="Q", help="0 or 1.")] = 1,
+    prefix: load.Prefix = None,
+    allow_remote: load.AllowRemote = False,
+    json: load.JsonFile = None,
+    config: Config = None,
+) -> None:
+    """Simulate many devices, with the firmware's topics, will and payload.
+
+    Example: mqrig fleet --broker mqtt://localhost --prefix devices --devices 5000 --duration-s 60
+    """
+    settings = load_settings(config)
+    address = settings.broker_address(broker)
+    if address is None:
+        raise UsageError("no broker; give --broker URL, or run `mqrig fanin`, which starts one")
+    load.check_reach(address, allow_remote)
+    load.check_writable(json)
+    if outage_s >= duration_s:
+        raise UsageError("--outage-s lies inside the run; make --duration-s longer than it")
+    if prefix is None:
+        note = f"Using a prefix of its own; --prefix {settings.prefix} reaches your consumers"
+        err.print(note, style="dim", soft_wrap=True)
+    prefix = unique_prefix() if prefix is None else check_prefix(prefix)
+    plan = FleetPlan(address, devices, prefix, qos, payload_bytes, ramp_s)
+    run = run_fleet(plan, interval_ms, duration_s, outage_s)
+    _show(run, qos)
+    if json:
+        load.save_json(run, json)
+    if not run.interrupted and run.acknowledged < run.sent:
+        raise CheckFailed(f"{address} never acknowledged {run.sent - run.acknowledged:,} readings")
+
+
+def _show(run: FleetRun, qos: int) -> None:
+    out.print(f"Connected  {run.devices:,} devices in {run.connect_s:.1f} s")
+    acknowledged = f", {run.acknowledged:,} acknowledged" if qos else ""
+    out.print(f"Sent       {run.sent:,} readings{acknowledged}")
+    out.print(f"Rate       {run.reached_per_s:,.0f} msg/s reached, of {run.target_per_s:,g} asked")
+    if run.disconnects:
+        out.print(f"Devices lost their connection {run.disconnects:,} times", style="yellow")
+    if run.fell_short:
+        out.print("The generator was the limit: run several fleets for this rate", style="yellow")

@@ -1,0 +1,229 @@
+"""The MQTT source: one QoS 1 subscription, acknowledged only when the pipeline says so."""
+
+import contextlib
+import logging
+import queue
+import selectors
+import socket
+import ssl
+import threading
+import time
+
+from paho.mqtt.client import connack_string
+from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.properties import Properties
+from paho.mqtt.reasoncodes import ReasonCode
+
+from mqrig.address import BrokerAddress
+from mqrig.client import TIMEOUT_S, explain_connect_error
+from mqrig.errors import RigError
+from mqrig.fanin import wire
+from mqrig.fanin.pipeline import Pipeline, Source
+from mqrig.fanin.readings import Delivery
+from mqrig.tls import client_context
+
+log = logging.getLogger(__name__)
+
+_READ_BYTES = 128 * 1024  # Over a TLS record, so that none lies half read where select is blind.
+_TICK_S = 0.25
+_RETRY_S = (0.1, 5.0)
+_VERSION_REFUSALS = (0x01, 0x84)
+_TAKEN_OVER = b"\x8e"
+
+
+class _VersionRefused(RigError):
+    pass
+
+
+class _Link:
+    """One connection. Reads never wait; writes are small, and may wait for a while."""
+
+    def __init__(self, address: BrokerAddress, version: int) -> None:
+        context = client_context(address) if address.tls else None
+        self.socket = socket.create_connection((address.host, address.port), TIMEOUT_S)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if context:
+            self.socket = context.wrap_socket(self.socket, server_hostname=address.host)
+        self.decoder = wire.Decoder(version)
+        self.heard_s = self.pinged_s = time.monotonic()
+        self.deliveries: list[Delivery] = []
+
+    def send(self, packets: bytes) -> None:
+        self.socket.settimeout(TIMEOUT_S)
+        self.socket.sendall(packets)
+
+    def read(self, timeout_s: float = 0) -> None:
+        self.socket.settimeout(timeout_s)
+        try:
+            chunk = self.socket.recv(_READ_BYTES)
+        except (BlockingIOError, ssl.SSLWantReadError):
+            return
+        if not chunk:
+            taken = self.decoder.control.get(wire.DISCONNECT, b"").startswith(_TAKEN_OVER)
+            raise ConnectionResetError("another client took its id" if taken else "it hung up")
+        self.heard_s = time.monotonic()
+        self.deliveries += self.decoder.feed(chunk, time.time_ns() // 1_000_000)
+
+    def ask(self, request: bytes, answer_kind: int) -> bytes:
+        self.send(request)
+        deadline_s = time.monotonic() + TIMEOUT_S
+        while answer_kind not in self.decoder.control:
+            if (left_s := deadline_s - time.monotonic()) <= 0:
+                raise TimeoutError
+            self.read(left_s)
+        if len(answer := self.decoder.control[answer_kind]) < 2:
+            raise wire.ProtocolError
+        return answer
+
+    def say_goodbye(self) -> None:
+        """Closing with unread data would send a reset, which can overtake the last PUBACKs."""
+        self.send(wire.GOODBYE)
+        deadline_s = time.monotonic() + 2
+        self.socket.settimeout(2)
+        self.socket.shutdown(socket.SHUT_WR)
+        while time.monotonic() < deadline_s and self.socket.recv(_READ_BYTES):
+            pass
+
+
+class MqttSource(Source):
+    """Speaks MQTT 5, which lets it choose its window, or 3.1.1 to a broker without it."""
+
+    def __init__(self, address: BrokerAddress, topic_filter: str, session: wire.Session) -> None:
+        self._address, self._topic_filter, self._session = address, topic_filter, session
+        self._version = wire.MQTT_5
+        self._keepalive_s = session.keepalive_s
+        self._committed: queue.SimpleQueue[list[Delivery]] = queue.SimpleQueue()
+        self._stopping = threading.Event()
+
+    def __str__(self) -> str:
+        return f"{self._topic_filter} on {self._address} as {self._session.client_id}"
+
+    def open(self) -> None:
+        try:
+            self._link = self._connect()
+        except _VersionRefused:
+            self._version = wire.MQTT_311
+            self._link = self._connect()
+        self._bell, self._ringer = socket.socketpair()
+        self._ringer.setblocking(False)
+
+    def run(self, pipeline: Pipeline) -> None:
+        with self._bell, self._ringer:
+            while not self._stopping.is_set():
+                try:
+                    with self._link.socket:
+                        self._serve(self._link, pipeline)
+                except OSError as error:
+                    if not self._stopping.is_set():
+                        self.disconnects += 1
+                        log.warning("Lost %s: %s", self._address, error.strerror or error)
+                        self._reconnect()
+            self._link.socket.close()
+
+    def ack(self, deliveries: list[Delivery]) -> None:
+        self._committed.put(deliveries)
+        self._wake()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):  # Already rung, or already stopped.
+            self._ringer.send(b"!")
+
+    def _serve(self, link: _Link, pipeline: Pipeline) -> None:
+        with selectors.DefaultSelector() as both, selectors.DefaultSelector() as bell_only:
+            both.register(link.socket, selectors.EVENT_READ)
+            for selector in (both, bell_only):
+                selector.register(self._bell, selectors.EVENT_READ)
+            while not self._stopping.is_set():
+                if link.deliveries:
+                    pipeline.put(link.deliveries)
+                    link.deliveries = []
+                # QoS 0 has no window, and Mosquitto 2.0.11 overruns its own: let TCP push back.
+                paused = pipeline.full
+                for key, _ in (bell_only if paused else both).select(_TICK_S):
+                    if key.fileobj is self._bell:
+                        self._bell.recv(4096)
+                    else:
+                        link.read()
+                self._send_acks(link)
+                self._keep_alive(link, paused)
+        self._send_acks(link)
+        link.say_goodbye()
+
+    def _send_acks(self, link: _Link) -> None:
+        while not self._committed.empty():
+            tokens = [each.token for each in self._committed.get()]
+            link.send(wire.pubacks([id_ for owner, id_ in tokens if id_ and owner is link.decoder]))
+
+    def _keep_alive(self, link: _Link, paused: bool) -> None:
+        now_s = time.monotonic()
+        if paused:
+            link.heard_s = now_s
+        if now_s - link.heard_s > 1.5 * self._keepalive_s:
+            raise TimeoutError("it stopped answering")
+        if now_s - link.pinged_s > self._keepalive_s / 3:
+            link.pinged_s = now_s
+            link.send(wire.PING)
+
+    def _reconnect(self) -> None:
+        wait_s, last_cause = _RETRY_S[0], ""
+        while not self._stopping.wait(wait_s):
+            wait_s = min(2 * wait_s, _RETRY_S[1])
+            try:
+                self._link = self._connect()
+            except RigError as error:
+                if str(error) != last_cause:
+                    log.warning("%s; still trying", last_cause := str(error))
+                continue
+            if self._link.decoder.control[wire.CONNACK][0] & 1:
+                log.info("Connected again")
+            else:
+                log.warning("Connected again, but the broker kept nothing for us meanwhile")
+            return
+
+    def _connect(self) -> _Link:
+        try:
+            with contextlib.ExitStack() as on_failure:
+                link = _Link(self._address, self._version)
+                on_failure.enter_context(link.socket)
+                self._log_in(link)
+                self._subscribe(link)
+                on_failure.pop_all()
+        except OSError as error:
+            raise explain_connect_error(self._address, error) from None
+        return link
+
+    def _log_in(self, link: _Link) -> None:
+        try:
+            body = link.ask(wire.connect(self._version, self._session, self._address), wire.CONNACK)
+        except ConnectionResetError:  # How RabbitMQ before 3.13 answers MQTT 5.
+            hint = "a client certificate" if self._address.tls else "TLS"
+            raise _VersionRefused(
+                f"{self._address} hung up at once; does it want {hint}?"
+            ) from None
+        if body[1] in _VERSION_REFUSALS:
+            raise _VersionRefused(f"{self._address} speaks neither MQTT 5 nor 3.1.1")
+        if body[1]:
+            raise RigError(f"{self._address} refused us ({_refusal(body[1])}); check the login")
+        if self._version == wire.MQTT_5:
+            properties, _ = Properties(PacketTypes.CONNACK).unpack(body[2:])  # type: ignore[no-untyped-call]
+            self._keepalive_s = getattr(properties, "ServerKeepAlive", 0) or self._keepalive_s
+
+    def _subscribe(self, link: _Link) -> None:
+        granted = link.ask(wire.subscribe(self._version, self._topic_filter), wire.SUBACK)[-1]
+        if granted >= 0x80:
+            raise RigError(f"{self._address} refused {self._topic_filter}; check its access rules")
+        if granted == 0:
+            log.warning("%s grants only QoS 0, so a stop or a crash loses readings", self._address)
+
+
+def _refusal(code: int) -> str:
+    try:
+        return connack_string(
+            code if code < 0x80 else ReasonCode(PacketTypes.CONNACK, identifier=code)
+        ).rstrip(".")
+    except (KeyError, ValueError):
+        return f"code {code}"

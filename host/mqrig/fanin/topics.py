@@ -1,0 +1,46 @@
+"""Checks of the topic options, made before anything is sent."""
+
+from pydantic import ValidationError
+
+from mqrig.address import BrokerAddress
+from mqrig.brokers.features import examine
+from mqrig.errors import UsageError
+from mqrig.settings import Settings
+
+_MAX_CHARS = 1024
+
+
+def telemetry_filter(prefix: str) -> str:
+    return f"{prefix}/+/telemetry"
+
+
+def check_prefix(prefix: str) -> str:
+    try:
+        return Settings(prefix=prefix).prefix
+    except ValidationError as error:
+        remedy = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise UsageError(f"--prefix: {remedy}") from None
+
+
+def subscription(topic_filter: str, group: str | None = None) -> str:
+    *levels, last = topic_filter.split("/")
+    names = [each for each in levels if each != "+"] + ([] if last in ("+", "#") else [last])
+    if not _is_text(topic_filter) or set("".join(names)) & set("+#"):
+        raise UsageError("--topic: write a filter like devices/+/telemetry; + and # fill a level")
+    if topic_filter.startswith("$share/"):
+        raise UsageError("--topic: give the plain filter, and the group's name with --shared")
+    if group is None:
+        return topic_filter
+    if not _is_text(group) or set(group) & set("/+#"):
+        raise UsageError("--shared: give the group a name without /, + or #")
+    return f"$share/{group}/{topic_filter}"
+
+
+def check_against_broker(address: BrokerAddress, topic: str) -> None:
+    """Refuse what this broker would accept and then get wrong."""
+    if topic.startswith("$share/") or "." in topic:
+        examine(address).check_topic(topic)
+
+
+def _is_text(text: str) -> bool:
+    return 0 < len(text) <= _MAX_CHARS and text.isprintable()

@@ -1,0 +1,88 @@
+"""What one step of load showed, and the one thing to say about it."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+from pydantic import BaseModel, computed_field
+
+_GROWTH_S = 0.1
+_GROWTH_MESSAGES = 5
+_FAR_BEHIND = 0.25
+_BUSY = 0.7
+_SLOW_DRAIN_S = 2.0
+
+
+class Verdict(StrEnum):
+    KEEPING_UP = "keeping up"
+    PROCESSING = "processing is the limit"
+    SESSION = "the connection or broker session is the limit"
+    LAG_GROWS = "lag keeps growing"
+    DISCONNECTED = "the consumer was disconnected"
+    DROPPED = "the broker dropped messages"
+    GENERATOR = "the generator was the limit"
+
+
+REMEDIES = {
+    Verdict.PROCESSING: "Make the sink faster, or add workers or members of a shared group.",
+    Verdict.SESSION: "The sink had time to spare. Widen the window, shorten the path to the"
+    " broker, or share the subscription.",
+    Verdict.LAG_GROWS: "The consumer is slower than the fleet, and the broker's queue will fill.",
+    Verdict.DISCONNECTED: "Look in the broker's log for a missed keep-alive or a reused client id.",
+    Verdict.DROPPED: "Publishers are not told. Raise the broker's queue limit"
+    " (max_queued_messages in Mosquitto), or consume faster.",
+    Verdict.GENERATOR: "The backend may take more. Run `mqrig fleet` on further cores or machines.",
+}
+
+
+class Step(BaseModel):
+    """Null marks what could not be seen."""
+
+    target_per_s: float
+    sent_per_s: float
+    done_per_s: float
+    sent: int
+    backlog: list[tuple[float, int]]
+    """Seconds into the step, and the readings taken but not yet done."""
+    lost: int = 0
+    disconnects: int = 0
+    generator_short: bool = False
+    busy: float | None = None
+    lag_p99_ms: float | None = None
+    drain_s: float | None = 0
+    """Null if the backlog outlasted the wait for it."""
+
+    @property
+    def peak_backlog(self) -> int:
+        return max((count for _, count in self.backlog), default=0)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> Verdict:
+        if self.disconnects:
+            return Verdict.DISCONNECTED
+        if self.lost:
+            return Verdict.DROPPED
+        if behind := self._why_behind():
+            return behind
+        return Verdict.GENERATOR if self.generator_short else Verdict.KEEPING_UP
+
+    def _why_behind(self) -> Verdict | None:
+        (_, first), (middle_s, middle), (last_s, last) = _floors(self.backlog)
+        growth = last - first
+        if (
+            growth > max(_GROWTH_S * self.sent_per_s, _GROWTH_MESSAGES)
+            and last - middle > growth / 4
+        ):
+            shortfall = (last - middle) / (last_s - middle_s) / self.sent_per_s
+            if shortfall < _FAR_BEHIND or self.busy is None:
+                return Verdict.LAG_GROWS
+            return Verdict.PROCESSING if self.busy > _BUSY else Verdict.SESSION
+        return Verdict.LAG_GROWS if self.drain_s is None or self.drain_s > _SLOW_DRAIN_S else None
+
+
+def _floors(backlog: Sequence[tuple[float, int]]) -> list[tuple[float, int]]:
+    """When each third starts, and its least backlog: a passing stall leaves that alone."""
+    if len(backlog) < 3:
+        return [(0, 0)] * 3
+    thirds = [backlog[len(backlog) * n // 3 : len(backlog) * (n + 1) // 3] for n in range(3)]
+    return [(third[0][0], min(count for _, count in third)) for third in thirds]
