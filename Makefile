@@ -26,8 +26,8 @@ flash: $(READY) ## Put MicroPython, the library, app and settings on a board [PO
 deploy: $(READY) ## Copy only the files that changed [PORT APP CONFIG]
 	@$(BIN)/mqrig deploy $(call options,PORT APP CONFIG) $(ARGS)
 
-monitor: $(READY) ## Follow the serial log [PORT]
-	@$(BIN)/mqrig monitor $(call options,PORT) $(ARGS)
+monitor: $(READY) ## Follow the serial log [PORT LEVEL LOG]
+	@$(BIN)/mqrig monitor $(call options,PORT LEVEL LOG) $(ARGS)
 
 hil: $(READY) ## Run the hardware-in-the-loop tests [PORT APP CONFIG BROKER]
 	@$(BIN)/pytest tests/hil $(call options,PORT APP CONFIG BROKER,mqrig-) $(ARGS)
@@ -43,6 +43,7 @@ lint: $(READY) $(STUBS) ## Run ruff and mypy
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/mypy --config-file mypy-micropython.ini firmware
+	$(BIN)/mypy --config-file mypy-micropython.ini boards/virtual/standin
 
 bench: $(READY) ## Check the speed, memory and accuracy targets; takes a while
 	$(BIN)/pytest tests/bench -o python_files='bench_*.py' --timeout 3600 -s $(ARGS)

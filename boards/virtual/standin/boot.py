@@ -45,6 +45,7 @@ def _install(modules: "dict[str, Any]") -> None:
     sys.modules.update(modules)
     for name in _WITH_U_ALIAS:
         sys.modules["u" + name] = modules[name]
+    sys.modules["__main__"] = __import__("__main__")
     __import__("umqtt.simple")  # Frozen into every ESP32 image.
 
 

@@ -15,7 +15,7 @@ _DIRECTORY = 0x4000
 _ENOTDIR, _ENOSPC = 20, 28
 _IOCTL_CLOSE = 4
 
-_unix: "Any" = vfs.VfsPosix()  # type: ignore[call-arg]
+_unix: "Any" = vfs.VfsPosix()  # type: ignore[attr-defined]
 
 
 def _blocks(size: int) -> int:
@@ -108,7 +108,7 @@ class Flash:
         return "/" + "/".join(names)
 
 
-class _GrowingFile(io.IOBase):  # type: ignore[misc]
+class _GrowingFile(io.IOBase):
     def __init__(self, file: "Any", size: int, other_blocks: int) -> None:
         self._file = file
         self._size = size

@@ -16,8 +16,7 @@ if TYPE_CHECKING:
 
 _READ_WRITE, _SHARED = 3, 1
 
-with open(sys.argv[-1]) as _file:
-    options: "dict[str, Any]" = json.load(_file)
+options: "dict[str, Any]" = json.loads(sys.argv[-1])
 
 _libc = ffi.open(None)
 _exit = _libc.func("v", "_exit", "i")
@@ -45,7 +44,7 @@ rtc = view(0, {"lead_ns": uctypes.INT64})
 
 
 def now_ms() -> int:
-    return ticks_ms() & layout.TICKS_MASK  # type: ignore[operator, no-any-return]
+    return ticks_ms() & layout.TICKS_MASK  # type: ignore[operator]
 
 
 def elapsed_ms(since_ms: int) -> int:

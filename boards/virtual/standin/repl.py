@@ -3,7 +3,6 @@
 import io
 import sys
 
-import __main__
 from standin import host, layout, waiting
 from standin.host import chip
 
@@ -29,7 +28,7 @@ def run(source: "Any", name: str = "<stdin>", mode: str = "exec") -> str:
         try:
             chip.interrupt_char, chip.in_user_code = _CTRL_C, 1
             waiting.raise_if_interrupted()
-            exec(compile(source, name, mode), __main__.__dict__)
+            exec(compile(source, name, mode), sys.modules["__main__"].__dict__)
         finally:
             chip.in_user_code = chip.binary_output = 0
             chip.interrupt_char = -1

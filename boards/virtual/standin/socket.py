@@ -42,11 +42,11 @@ def getaddrinfo(
     return [(AF_INET, type or SOCK_STREAM, proto, ip, (ip, int(port)))]
 
 
-class socket(io.IOBase):  # type: ignore[misc]  # noqa: N801
+class socket(io.IOBase):  # noqa: N801
     """The unix socket below never blocks, so that Ctrl-C and a lost link can end any wait."""
 
     def __init__(
-        self, af: int = AF_INET, type: int = SOCK_STREAM, proto: int = 0, accepted: object = None
+        self, af: int = AF_INET, type: int = SOCK_STREAM, proto: int = 0, accepted: "Any" = None
     ) -> None:
         if chip.sockets >= _MAX_SOCKETS:
             raise OSError(_ENFILE)

@@ -43,4 +43,4 @@ def _content(name_or_content: "str | bytes") -> bytes:
     if not isinstance(name_or_content, str):
         return name_or_content
     with open(name_or_content, "rb") as file:
-        return file.read()
+        return bytes(file.read())

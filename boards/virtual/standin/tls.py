@@ -6,6 +6,7 @@ mbedTLS itself reads the host's clock here, which would hide that an ESP32 start
 import binascii
 import errno
 import io
+
 import tls as _native
 
 from standin import select, time
@@ -69,7 +70,7 @@ class SSLSocket:
         return self._asker.ready(mask)
 
 
-class _Wire(io.IOBase):  # type: ignore[misc]
+class _Wire(io.IOBase):
     """The socket as mbedTLS calls it: errors are negative results."""
 
     def __init__(self, transport: "Any", too_early: bool) -> None:

@@ -31,7 +31,7 @@ _bell = open(host.options["bell_fd"], "rb")  # noqa: SIM115
 _ring = bytearray(1)
 
 
-class Descriptor(io.IOBase):  # type: ignore[misc]
+class Descriptor(io.IOBase):
     """A file descriptor to wait on. A wait leaves what happened to it in `events`."""
 
     def __init__(self, fd: int) -> None:

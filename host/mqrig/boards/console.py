@@ -1,16 +1,17 @@
 """Reads a serial port into a log, without resetting the board, for as long as it takes."""
 
 import contextlib
-import errno
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Self
 
 import serial
 
 from mqrig.boards.log import BoardLog
-from mqrig.errors import RigError, UsageError
+from mqrig.boards.ports import explain_open_error
+from mqrig.errors import RigError
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +19,8 @@ BAUD = 115_200
 _READ_TIMEOUT_S = 0.1
 _WRITE_TIMEOUT_S = 5
 _RETRY_S = 0.1
+# A prompt, or the last words of a board that hangs, get no line end.
+_UNFINISHED_LINE_S = 1
 
 
 class Console:
@@ -52,11 +55,9 @@ class Console:
             return
         try:
             self._serial = self._connect(self.port)
-        except ValueError as error:
-            raise UsageError(f"{self.port}: {error}; give a device or a pyserial URL") from None
-        except OSError as error:
-            if not wait:
-                raise RigError(_advice(self.port, error)) from None
+        except (OSError, ValueError) as error:
+            if not wait or isinstance(error, ValueError):
+                raise explain_open_error(self.port, error) from None
         self._closing.clear()
         self._reader = threading.Thread(target=self._read, name="mqrig-console", daemon=True)
         self._reader.start()
@@ -106,8 +107,7 @@ class Console:
     def _read(self) -> None:
         while connection := self._serial or self._await_port():
             try:
-                while not self._closing.is_set():
-                    self.log.feed(connection.read(connection.in_waiting or 1))
+                self._copy(connection)
             except OSError:
                 self.log.end_line()
                 logger.info("%s is gone; waiting for it to return", self.port)
@@ -115,6 +115,15 @@ class Console:
                 self._serial = None
                 with contextlib.suppress(OSError):
                     connection.close()
+
+    def _copy(self, connection: serial.Serial) -> None:
+        heard_s = time.monotonic()
+        while not self._closing.is_set():
+            if data := connection.read(connection.in_waiting or 1):
+                heard_s = time.monotonic()
+                self.log.feed(data)
+            elif time.monotonic() - heard_s > _UNFINISHED_LINE_S:
+                self.log.end_line()
 
     def _await_port(self) -> serial.Serial | None:
         while not self._closing.wait(_RETRY_S):
@@ -124,13 +133,3 @@ class Console:
                     logger.info("%s is back", port)
                     return self._serial
         return None
-
-
-def _advice(port: str, error: OSError) -> str:
-    if error.errno == errno.ENOENT:
-        return f"there is no port {port}; plug the board in with a data cable, or name its port"
-    if error.errno == errno.EACCES:
-        return f"no permission for {port}; run `sudo usermod -aG dialout $USER` and log in again"
-    if error.errno in (errno.EBUSY, errno.EAGAIN):
-        return f"{port} is busy; close the monitor, editor or other run that holds it"
-    return f"cannot open {port} as a serial port: {error}"

@@ -75,6 +75,12 @@ class BoardLog:
         with self._changed:
             return list(itertools.islice(reversed(self._lines), max(self._count - since, 0)))[::-1]
 
+    def read(self, since: int, timeout_s: float) -> tuple[list[LogLine], int]:
+        """The lines from `since` on, waiting for one if need be, and the mark after them."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._count > since, timeout_s)
+            return self.lines(since), max(since, self._count)
+
     def text(self, since: int = 0) -> str:
         return "\n".join(line.text for line in self.lines(since))
 
@@ -84,15 +90,13 @@ class BoardLog:
         """The first line from `since` on in which the regular expression is found."""
         deadline = time.monotonic() + timeout_s
         expression = re.compile(pattern)
-        with self._changed:
-            while True:
-                for line in self.lines(since):
-                    if expression.search(line.text):
-                        return line
-                since = max(since, self._count)
-                if (left_s := deadline - time.monotonic()) <= 0:
-                    raise self._timeout(expression.pattern, timeout_s)
-                self._changed.wait(left_s)
+        while True:
+            lines, since = self.read(since, deadline - time.monotonic())
+            for line in lines:
+                if expression.search(line.text):
+                    return line
+            if time.monotonic() >= deadline:
+                raise self._timeout(expression.pattern, timeout_s)
 
     def follow(self, callback: Callable[[LogLine], None]) -> Callable[[], None]:
         """Call back with each new line, on the reader's thread. Returns what ends that."""
@@ -115,6 +119,6 @@ class BoardLog:
         self._changed.notify_all()
 
     def _timeout(self, pattern: str, timeout_s: float) -> LogTimeout:
-        tail = self.text(since=self._count - _LINES_IN_ERROR)
+        tail = self.text(since=self.mark() - _LINES_IN_ERROR)
         seen = f"its last lines:\n{tail}" if tail else "it has printed nothing"
         return LogTimeout(f"the board did not log '{pattern}' in {timeout_s:g} s; {seen}")

@@ -10,6 +10,8 @@ from mqrig.text import printable
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
+LEVEL_STYLES = {"DEBUG": "dim", "INFO": "", "WARN": "yellow", "ERROR": "red"}
+
 
 class NoteHandler(logging.Handler):
     """Shows what the layers below log, since they never print."""

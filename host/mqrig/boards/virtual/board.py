@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -58,8 +59,10 @@ class VirtualBoard(Board):
         self._command = programs.micropython_32bit() if bits == 32 else programs.micropython()
         self._bits = bits
         self._flash_bytes = flash_bytes
-        self._scratch = tempfile.TemporaryDirectory(prefix="mqrig-virtual-")
-        self.flash = (flash or Path(self._scratch.name, "flash")).absolute()
+        self._parts = ExitStack()
+        if flash is None:
+            flash = Path(self._parts.enter_context(tempfile.TemporaryDirectory(prefix="mqrig-")))
+        self.flash = flash.absolute()
         self.flash.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.unique_id = unique_id or b"\x02" + secrets.token_bytes(5)  # A locally assigned MAC.
         self.log = BoardLog()
@@ -74,7 +77,6 @@ class VirtualBoard(Board):
         self._chip = Chip(
             self._command,
             self._options,
-            Path(self._scratch.name),
             self.log,
             lambda number, level, time_s: self._pins[number].record(level, time_s),
         )
@@ -82,8 +84,8 @@ class VirtualBoard(Board):
         self._state.access_point, self._state.flash_bytes = layout.STAT_GOT_IP, flash_bytes
         self._pins = [Pin(number, self._chip) for number in range(layout.PINS)]
         self._sensors: list[DS18B20] = []
-        self._closed = False
-        self.time_server = TimeServer()
+        self.time_server = self._parts.enter_context(TimeServer())
+        self._parts.callback(self._chip.close)
         self._route()
 
     @property
@@ -150,11 +152,7 @@ class VirtualBoard(Board):
             self._chip.run(layout.PWRON_RESET)
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._chip.close()
-            self.time_server.close()
-            self._scratch.cleanup()
+        self._parts.close()
 
     def set_wifi(self, up: bool, wrong_password: bool = False) -> None:
         """Switch the access point off or on, or have it reject the board's password."""
@@ -184,7 +182,7 @@ class VirtualBoard(Board):
         return self._sensors[-1]
 
     def _adapted(self, settings: Settings) -> Settings:
-        """The real network's name and password, and its time server, are of no use here."""
+        """The real network's password and time server are of no use here."""
         wifi = settings.wifi or Wifi(ssid="virtual")
         time = settings.time
         host = time.server.partition(":")[0]

@@ -12,7 +12,6 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from mqrig import processes
@@ -70,17 +69,15 @@ class Chip:
         self,
         command: Sequence[str],
         options: dict[str, Any],
-        scratch: Path,
         log: BoardLog,
         on_output: Callable[[int, int, float], None],
     ) -> None:
         self._command = command
         self._module_path = f":.frozen:{programs.umqtt()}"
         self._options = options
-        self._options_file = scratch / "options.json"
         self._log = log
         self._on_output = on_output
-        self.memory = Memory(scratch / "memory")
+        self.memory = Memory()
         self.uart = Uart()
         self._stdin, self._bell, self._events, self._wake = (_Pipe() for _ in range(4))
         os.set_blocking(self._events.writer, True)
@@ -190,11 +187,11 @@ class Chip:
             "events_fd": self._events.writer,
             "bell_fd": self._bell.reader,
         }
-        self._options_file.write_text(json.dumps(self._options | descriptors, ensure_ascii=False))
+        options = json.dumps(self._options | descriptors, ensure_ascii=False)
         heap = f"heapsize={self._options['heap_bytes'] * 33 // 32 + _STANDIN_HEAP_BYTES}"
         start = "__import__('standin.boot').boot.main()"
         return processes.spawn(
-            [*self._command, "-X", heap, "-c", start, self._options_file],
+            [*self._command, "-X", heap, "-c", start, options],
             cwd=STANDINS,
             env={"MICROPYPATH": self._module_path},
             stdin=self._stdin.reader,

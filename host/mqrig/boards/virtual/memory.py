@@ -3,9 +3,9 @@
 import ctypes
 import mmap
 import runpy
+import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,9 +23,9 @@ def elapsed_s(board_ms: int) -> float:
 
 
 class Memory:
-    def __init__(self, path: Path) -> None:
-        path.write_bytes(bytes(layout.SIZE))
-        self.file = path.open("r+b")
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.file.truncate(layout.SIZE)
         self._map = mmap.mmap(self.file.fileno(), layout.SIZE)
         self.chip = self._words(layout.WORDS_AT, layout.CLEARED_BY_RESET + layout.KEPT)
         self.sensors = [

@@ -1,0 +1,1 @@
+"""Follows a board's log, and names what goes wrong in it."""

@@ -1,0 +1,129 @@
+"""Gives every line of a serial log a level, and names crashes, resets and boot loops."""
+
+import re
+from collections import deque
+from dataclasses import dataclass
+
+from mqrig.boards.log import LogLine
+
+LEVELS = ("DEBUG", "INFO", "WARN", "ERROR")
+
+_LOOP_BOOTS = 3
+_LOOP_WINDOW_S = 15
+_IDF_LINE = re.compile(r"(?:\\x1b\[[\d;]*m)?([EWIDV]) \(\d+\) ")
+_IDF_LEVELS = {"E": "ERROR", "W": "WARN", "I": "INFO", "D": "DEBUG", "V": "DEBUG"}
+_ROM_RESET = re.compile(r"rst:0x[0-9a-f]+ \((\w+)\)")
+_NODE_BOOT = re.compile(r"boot \S+, mqnode \S+, reset: (\S+)")
+_FRAME = re.compile(r' +File "(.*)", line (\d+)')
+
+_ADVICE = {
+    "watchdog reset": "the loop stood still for too long; look for a call that blocks",
+    "brownout": "the supply voltage dipped; try a shorter cable or a stronger supply",
+    "panic": "MicroPython itself crashed; the lines around this one say where",
+    "no firmware": "the flash holds nothing to boot; run `mqrig flash`",
+    "boot mode": "the chip waits for an image; release BOOT and press reset",
+}
+# Watchdogs and brownouts end in a panic and a software reset, so the first marker decides.
+_MARKERS = {
+    "watchdog reset": r"Task watchdog got triggered|Interrupt wdt timeout",
+    "brownout": r"Brownout detector was triggered",
+    "panic": r"Guru Meditation Error|abort\(\) was called|A fatal error occurred|A stack overflow",
+    "no firmware": r"invalid header: 0x|flash read err",
+    "boot mode": r"waiting for download",
+}
+_FAULT_BY_RESET_NAME = {"WDT|watchdog": "watchdog reset", "BROWN_?OUT": "brownout"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    time_s: float
+    level: str
+    text: str
+    """Safe to print."""
+    is_note: bool = False
+    """Our words, not the board's."""
+
+
+class Diagnoser:
+    def __init__(self) -> None:
+        self._fault: str | None = None
+        # The time of each recent boot, and the fault that led to it.
+        self._boots: deque[tuple[float, str | None]] = deque(maxlen=_LOOP_BOOTS)
+        self._looping = False
+        self._heard_rom = False
+        self._traceback_at: str | None = None
+
+    def read(self, line: LogLine) -> list[Entry]:
+        """The line, followed by any notes on it."""
+        level, notes = self._judge(line)
+        entries = [Entry(line.time_s, level, line.text)]
+        return entries + [Entry(line.time_s, "ERROR", note, is_note=True) for note in notes]
+
+    def _judge(self, line: LogLine) -> tuple[str, list[str]]:
+        if line.level:
+            self._traceback_at = None
+            return line.level, self._node_line(line)
+        if reset := _ROM_RESET.search(line.text):
+            self._heard_rom = True
+            return "INFO", self._boot(reset[1], line.monotonic_s)
+        if "Traceback (most recent call last)" in line.text:
+            self._traceback_at = ""
+            return "ERROR", []
+        if self._traceback_at is not None:
+            return "ERROR", self._traceback_line(line.text)
+        for fault, marker in _MARKERS.items():
+            if re.search(marker, line.text):
+                return "ERROR", self._name(fault)
+        if idf := _IDF_LINE.match(line.text):
+            return _IDF_LEVELS[idf[1]], []
+        return ("ERROR" if self._fault in ("panic", "watchdog reset") else "INFO"), []
+
+    def _node_line(self, line: LogLine) -> list[str]:
+        boot = _NODE_BOOT.match(line.message)
+        heard_rom, self._heard_rom = self._heard_rom, self._heard_rom and not boot
+        # Native USB loses the ROM's lines, and then the node's own word has to do.
+        if boot and not heard_rom and boot[1] != "soft":
+            return self._boot(boot[1], line.monotonic_s)
+        self._fault = "app crash" if line.message.startswith("app crashed") else None
+        return []
+
+    def _traceback_line(self, text: str) -> list[str]:
+        if frame := _FRAME.match(text):
+            self._traceback_at = f" at {frame[1]}:{frame[2]}"
+            return []
+        place, self._traceback_at = self._traceback_at, None
+        exception = text.partition(":")[0]
+        if not exception.isidentifier() or exception == "KeyboardInterrupt":
+            return []
+        return [f"traceback: {exception}{place}"]
+
+    def _name(self, fault: str) -> list[str]:
+        if self._fault in _ADVICE:
+            return []
+        self._fault = fault
+        return [f"{fault}: {_ADVICE[fault]}"]
+
+    def _boot(self, reset_name: str, time_s: float) -> list[str]:
+        notes = []
+        for pattern, fault in _FAULT_BY_RESET_NAME.items():
+            if re.search(pattern, reset_name):
+                notes += self._name(fault)
+        cause, self._fault, self._traceback_at = self._fault, None, None
+        if cause is None and "SLEEP" in reset_name.upper():
+            self._boots.clear()
+        else:
+            self._boots.append((time_s, cause))
+        return notes + self._boot_loop()
+
+    def _boot_loop(self) -> list[str]:
+        causes = [cause for _, cause in self._boots if cause]
+        span_s = self._boots[-1][0] - self._boots[0][0] if self._boots else 0
+        was_looping, self._looping = (
+            self._looping,
+            len(causes) == _LOOP_BOOTS
+            or (len(self._boots) == _LOOP_BOOTS and span_s <= _LOOP_WINDOW_S),
+        )
+        if was_looping or not self._looping:
+            return []
+        why = f" ({', '.join(dict.fromkeys(causes))})" if causes else ""
+        return [f"boot loop: {_LOOP_BOOTS} resets in {span_s:.0f} s{why}"]
