@@ -1,8 +1,8 @@
 """The board's side of its link to the host: options, shared memory and events."""
 
 import json
+import os
 import struct
-import sys
 from time import ticks_ms
 
 import ffi  # type: ignore[import-not-found]
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _READ_WRITE, _SHARED = 3, 1
 
-options: "dict[str, Any]" = json.loads(sys.argv[-1])
+options: "dict[str, Any]" = json.loads(os.getenv("BOARD_OPTIONS"))  # type: ignore[attr-defined]
 
 _libc = ffi.open(None)
 _exit = _libc.func("v", "_exit", "i")

@@ -191,9 +191,9 @@ class Chip:
         heap = f"heapsize={self._options['heap_bytes'] * 33 // 32 + _STANDIN_HEAP_BYTES}"
         start = "__import__('standin.boot').boot.main()"
         return processes.spawn(
-            [*self._command, "-X", heap, "-c", start, options],
+            [*self._command, "-X", heap, "-c", start],
             cwd=STANDINS,
-            env={"MICROPYPATH": self._module_path},
+            env={"MICROPYPATH": self._module_path, "BOARD_OPTIONS": options},
             stdin=self._stdin.reader,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
