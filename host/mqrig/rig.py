@@ -24,6 +24,7 @@ from mqrig.settings import Settings, change_settings
 from mqrig.sweep import sweep
 
 _ONLINE_TIMEOUT_S = {"virtual": 30, "serial": 60}
+_LOG_LINES = 1000
 _CRASH = re.compile(r"ERROR +(app crashed: .*)")
 _TROUBLE = re.compile(r"(?:WARN|ERROR) +(.*)")
 
@@ -56,18 +57,21 @@ class Rig:
         self._port = port
         self._wants_proxy = proxy
         self._choice = choose_broker(broker, settings, follow_settings=port is None)
+        if isinstance(self._choice, BrokerAddress) and self._choice.websocket:
+            raise UsageError("--broker: a board has no WebSocket; use mqtt:// or mqtts://")
         self._made_up_id = node_id is None
         token = secrets.token_hex(4)
         own = settings if isinstance(self._choice, str) else Settings(prefix=f"mqrig/{token}")
         self.id = node_id or own.id or f"mqrig-{token}"
         self.prefix = prefix or own.prefix
         self.settings = change_settings(settings, {"id": self.id, "prefix": self.prefix})
-        self.app = app or paths.DEFAULT_APP
+        self.app = app or paths.default_app()
         self.proxy: FaultProxy | None = None
         self.deployment: Deployment | None = None
         self.reset_to_online_ms: float | None = None
         self.started_at = 0
         """The node's mark at the last start."""
+        self._log_mark = 0
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -92,6 +96,11 @@ class Rig:
     def close(self) -> None:
         self._stack.close()
 
+    @property
+    def remote(self) -> bool:
+        """Whether the broker is off this machine. It is known before anything starts."""
+        return isinstance(self._choice, BrokerAddress) and Broker(self._choice).remote
+
     def topic(self, name: str) -> str:
         return f"{self.prefix}/{self.id}/{name}"
 
@@ -111,11 +120,11 @@ class Rig:
     def deploy(self, deployment: Deployment, wait: bool = True) -> None:
         """As `start`, for a deployment whose broker address is still the host's view of it."""
         self.deployment = deployment
-        self.started_at, log_mark = self.node.mark(), self.board.log.mark()
+        self.started_at, self._log_mark = self.node.mark(), self.board.log.mark()
         self.board.start(dataclasses.replace(deployment, broker=self._dialled(deployment.broker)))
         reset_s = time.monotonic()
         if wait:
-            online = self.wait_online(self.started_at, log_mark)
+            online = self.wait_online(self.started_at, self._log_mark)
             self.reset_to_online_ms = max(online.received_s - reset_s, 0) * 1000
 
     def wait_online(self, since: int, log_since: int, timeout_s: float | None = None) -> Message:
@@ -134,6 +143,13 @@ class Rig:
     def control(self, do: str, **arguments: Any) -> None:
         self.node.control(do, **arguments)
 
+    def last_trouble(self) -> str | None:
+        """The board's last warning or error since the app was started."""
+        return next(reversed(_TROUBLE.findall(self.board.log.text(self._log_mark))), None)
+
+    def log_lines(self) -> list[str]:
+        return self.board.log.text().splitlines()[-_LOG_LINES:]
+
     def _open_broker(self, stack: ExitStack) -> None:
         self.broker = stack.enter_context(
             open_broker(
@@ -144,8 +160,6 @@ class Rig:
                 login=self.board.kind == "serial",
             )
         )
-        if self.broker.address.websocket:
-            raise UsageError("--broker: a board has no WebSocket; use mqtt:// or mqtts://")
         if "." in self.prefix:
             examine(self.broker.address, self.prefix).check_topic(self.prefix)
 

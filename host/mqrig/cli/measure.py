@@ -1,0 +1,212 @@
+"""`mqrig measure`."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from rich import progress as bars
+from rich.text import Text
+from typer import Option
+
+from mqrig.brokers.choice import Broker
+from mqrig.cli import options
+from mqrig.cli.output import err, out
+from mqrig.errors import CheckFailed, UsageError
+from mqrig.gate.budgets import Budget, check, parse_budget, samples_needed
+from mqrig.measure.matrix import AXES, add_matrix, parse_axes
+from mqrig.measure.plan import Plan, Progress
+from mqrig.measure.recovery import add_recovery
+from mqrig.measure.result import Result
+from mqrig.measure.run import measure, measure_device, measure_echo
+from mqrig.report.terminal import render
+from mqrig.rig import Rig
+from mqrig.settings import Settings, change_settings, load_settings
+
+
+def _text(name: str, metavar: str, text: str, panel: str) -> object:
+    return Option(name, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+
+
+_PROBES, _MORE, _OTHER, _OUTPUT = "Probes", "Further measurements", "Other targets", "Output"
+
+
+def command(
+    port: options.Port = None,
+    app: options.App = None,
+    config: options.Config = None,
+    broker: Annotated[
+        str | None,
+        _text(
+            "--broker", "URL", "mqtt://host:port, or a private mosquitto or rabbitmq.", "Options"
+        ),
+    ] = None,
+    node_id: Annotated[
+        str | None, _text("--id", "ID", "The node's id (on your broker: a unique one).", "Options")
+    ] = None,
+    prefix: Annotated[
+        str | None, _text("--prefix", "TOPIC", "The prefix of the node's topics.", "Options")
+    ] = None,
+    samples: Annotated[
+        int | None, _text("--samples", "N", "Round trips (default: 10 s of them).", _PROBES)
+    ] = None,
+    qos: Annotated[int, _text("--qos", "0|1", "Of the probes (default: 0).", _PROBES)] = 0,
+    payload_bytes: Annotated[
+        int, _text("--payload-bytes", "N", "Of the probes (default: 32).", _PROBES)
+    ] = 32,
+    rate: Annotated[
+        float | None,
+        _text("--rate", "N", "Probes a second (default off this machine: 2).", _PROBES),
+    ] = None,
+    connects: Annotated[
+        int | None, _text("--connects", "N", "Connections to time (default: up to 20).", _PROBES)
+    ] = None,
+    matrix: Annotated[
+        str | None, _text("--matrix", "AXES", f"Compare all, or of {','.join(AXES)}.", _MORE)
+    ] = None,
+    recovery: Annotated[
+        bool, _text("--recovery", "", "Time three faults; takes three keep-alives.", _MORE)
+    ] = False,
+    device: Annotated[
+        str | None, _text("--device", "ID", "A deployed node, over MQTT alone.", _OTHER)
+    ] = None,
+    echo_to: Annotated[
+        str | None, _text("--echo-to", "TOPIC", "Any firmware that reads this topic...", _OTHER)
+    ] = None,
+    echo_from: Annotated[
+        str | None, _text("--echo-from", "TOPIC", "...and copies each payload to this.", _OTHER)
+    ] = None,
+    json: Annotated[
+        Path | None, _text("--json", "FILE", "Save the result, with its raw data.", _OUTPUT)
+    ] = None,
+    html: Annotated[
+        Path | None, _text("--html", "FILE", "Save a report with plots.", _OUTPUT)
+    ] = None,
+    budget: Annotated[
+        list[str] | None,
+        _text("--budget", "LIMIT", "Exit 1 unless, say, 'rtt_ms.p95<50'. Repeatable.", _OUTPUT),
+    ] = None,
+) -> None:
+    """Measure connect time, round trip and the delay that the firmware's loop adds.
+
+    Without --port it runs on the virtual board, and without --broker on a private Mosquitto.
+
+    Example: mqrig measure --app main.py --budget 'rtt_ms.p95<50' --html report.html
+    """
+    budgets = [parse_budget(text) for text in budget or ()]
+    plan = _with_needs(Plan(samples, qos, payload_bytes, rate, connects), budgets)
+    axes = parse_axes(matrix) if matrix else []
+    settings = load_settings(config)
+    _check_writable(json, html)
+    if device or echo_to or echo_from:
+        given = {"port": port, "app": app, "id": node_id, "connects": connects, "matrix": matrix}
+        _refuse_board_options({**given, "recovery": recovery})
+        settings = change_settings(settings, {"id": device, "prefix": prefix or settings.prefix})
+        with _progress() as progress:
+            result = _over_mqtt(
+                settings, broker, echo_to, echo_from, replace(plan, progress=progress)
+            )
+    else:
+        identity = {"node_id": node_id, "prefix": prefix}
+        rig = Rig(settings, port=port, broker=broker, app=app, proxy=recovery, **identity)
+        with _progress() as progress:
+            result = _on_rig(rig, replace(plan, progress=progress), axes, recovery)
+    _report(result, budgets, json, html)
+
+
+def _on_rig(rig: Rig, plan: Plan, axes: Sequence[str], recovery: bool) -> Result:
+    plan.check_fits(rig.settings.broker.max_message_bytes)
+    if rig.remote and (axes or recovery) and plan.rate_per_s is None:
+        raise UsageError(
+            "--matrix and --recovery send bursts, which a broker off this machine is spared;"
+            " leave out --broker, or allow them with --rate"
+        )
+    plan.progress("Starting the broker and the board", 0, 0)
+    with rig:
+        plan.progress("Waiting for the node to come online", 0, 0)
+        rig.start()
+        result = measure(rig, plan)
+        if "awake_ms" in result.metrics and (axes or recovery):
+            result.notes.append("--matrix and --recovery need an app that stays awake.")
+            return result
+        if axes:
+            add_matrix(result, rig, plan, axes)
+        if recovery:
+            add_recovery(result, rig, plan)
+        result.log = rig.log_lines()
+        plan.progress("Putting everything back", 0, 0)
+        return result
+
+
+def _over_mqtt(
+    settings: Settings, url: str | None, echo_to: str | None, echo_from: str | None, plan: Plan
+) -> Result:
+    address = settings.broker_address(url)
+    if address is None:
+        raise UsageError("say where the device is: give --broker URL, or a url in node.toml")
+    if echo_to and echo_from:
+        return measure_echo(Broker(address), echo_to, echo_from, plan)
+    if echo_to or echo_from or settings.id is None:
+        raise UsageError("--echo-to and --echo-from go together; give both")
+    return measure_device(Broker(address), settings.prefix, settings.id, plan)
+
+
+def _report(
+    result: Result, budgets: Sequence[Budget], json: Path | None, html: Path | None
+) -> None:
+    verdicts = check(result, budgets)
+    if json:
+        result.save(json)
+    out.print(render(result))
+    for verdict in verdicts:
+        out.print(Text(f"Budget {verdict}", "green" if verdict.passed else "red"), soft_wrap=True)
+    if html:
+        from mqrig.report.html import write_html
+
+        write_html(result, html, verdicts)
+    if failed := [str(verdict.budget) for verdict in verdicts if not verdict.passed]:
+        raise CheckFailed(f"over budget: {', '.join(failed)}")
+
+
+def _with_needs(plan: Plan, budgets: Sequence[Budget]) -> Plan:
+    """Raise the default counts to what the budgets' percentiles need."""
+    on_connect = [budget for budget in budgets if budget.metric == "connect_ms"]
+    connects = plan.connects or (samples_needed(on_connect) if on_connect else None)
+    sampled = [each for each in budgets if each.metric not in ("connect_ms", "loop_delay_ms")]
+    return replace(plan, connects=connects, at_least=samples_needed(sampled))
+
+
+def _refuse_board_options(given: dict[str, object]) -> None:
+    for name, value in given.items():
+        if value:
+            raise UsageError(f"--{name} needs a board, not --device or --echo-to; leave one out")
+
+
+def _check_writable(*files: Path | None) -> None:
+    """Now, so that no measurement is lost for want of a place to put it."""
+    for file in filter(None, files):
+        place = file if file.exists() else file.parent
+        if file.is_dir() or not (file.parent.is_dir() and os.access(place, os.W_OK)):
+            raise UsageError(f"{file}: cannot be written; name a file in a folder of yours")
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    """A bar on a terminal; elsewhere one line for each stage."""
+    columns = (bars.SpinnerColumn(), bars.TextColumn("{task.description}"), bars.BarColumn())
+    # Drawn seldom, since it shares the interpreter with the thread that times replies.
+    bar = bars.Progress(
+        *columns, console=err, transient=True, refresh_per_second=4, disable=not err.is_terminal
+    )
+    task, stages = bar.add_task(""), set()
+
+    def show(stage: str, done: int, total: int) -> None:
+        bar.update(task, description=stage, completed=done, total=total or 1)
+        if bar.disable and stage not in stages:
+            stages.add(stage)
+            err.print(f"{stage}...", style="dim")
+
+    with bar:
+        yield show

@@ -1,0 +1,87 @@
+"""The board's own record of every gap between its looks at the socket."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
+
+from mqrig.client import TIMEOUT_S
+from mqrig.measure.probes import Check, wait_until
+from mqrig.measure.result import Blame
+from mqrig.remote import RemoteNode, as_object
+from mqrig.stats import Bin, Summary
+
+_Counts = tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]  # count, sum and maximum in µs
+
+
+class Gaps(BaseModel):
+    elapsed_us: PositiveInt
+    bins: list[_Counts]
+    tasks: dict[str, _Counts]
+    late: list[_Counts]
+    skipped: int
+
+    def schedule_jitter(self) -> Summary:
+        """How late tasks started. A period that was skipped altogether counts as lost."""
+        return Summary.of_histogram(_in_ms(self.late), lost=self.skipped)
+
+    def blame(self) -> list[Blame]:
+        """In the order of the waiting caused, which grows with the square of a gap's length."""
+        tasks = [
+            Blame(
+                task=task,
+                gaps=count,
+                mean_ms=round(total_us / count / 1000, 3),
+                max_ms=max_us / 1000,
+                share=round(min(total_us / self.elapsed_us, 1), 6),
+            )
+            for task, (count, total_us, max_us) in self.tasks.items()
+            if count
+        ]
+        return sorted(tasks, key=lambda each: -max(each.gaps * each.mean_ms**2, each.max_ms**2))
+
+
+def loop_delay(recordings: Sequence[Gaps]) -> Summary:
+    bins = _in_ms(counts for each in recordings for counts in each.bins)
+    return Summary.of_histogram(bins, elapsed=sum(each.elapsed_us for each in recordings) / 1000)
+
+
+def _in_ms(counts: Iterable[_Counts]) -> list[Bin]:
+    return [Bin(count, total_us / 1000, max_us / 1000) for count, total_us, max_us in counts]
+
+
+class GapRecording:
+    """Records from entering until `stop`. Leaving early frees the board's memory as well."""
+
+    def __init__(self, node: RemoteNode, check: Check = lambda: None) -> None:
+        self._node = node
+        self._check = check
+        self._token = secrets.token_hex(4)
+        self._stopped = False
+
+    def __enter__(self) -> Self:
+        self._ask("start")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._stopped:
+            self._node.request("gaps", f"stop {self._token}")
+
+    def stop(self) -> Gaps | None:
+        """None if the board has no such recording any more, or does not answer."""
+        self._stopped = True
+        try:
+            return Gaps.model_validate(self._ask("stop"))
+        except ValidationError:
+            return None
+
+    def _ask(self, verb: str) -> dict[str, object] | None:
+        mark = self._node.request("gaps", f"{verb} {self._token}")
+
+        def answer() -> dict[str, object] | None:
+            answers = map(as_object, self._node.seen("probe/out/gaps", mark))
+            return next((each for each in answers if each.get("token") == self._token), None)
+
+        wait_until(answer, TIMEOUT_S, self._check)
+        return answer()

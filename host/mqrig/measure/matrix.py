@@ -1,0 +1,165 @@
+"""Variants of one set-up, measured in turns so that a drifting network favours none of them."""
+
+import dataclasses
+import itertools
+import math
+import random
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mqrig import paths
+from mqrig.deploy.bundle import Deployment
+from mqrig.errors import UsageError
+from mqrig.measure import phases, replies
+from mqrig.measure.gaps import loop_delay
+from mqrig.measure.node_probes import Spell, node_prober, probe_with_gaps
+from mqrig.measure.plan import SLOW_RATE_PER_S, Plan
+from mqrig.measure.result import Cell, Result
+from mqrig.rig import Rig
+from mqrig.settings import change_settings
+
+AXES = ("tls", "qos", "size", "rate", "power", "loop")
+
+_ROUNDS = 3
+_ROUND_S = 1.5
+_FEWEST_PER_ROUND = 4
+_SIZES_BYTES = (256, 2048)
+_STOCK_LOOP = paths.FIRMWARE / "loops" / "stock.py"
+_SLEEPY_RATE_PER_S = 0.5  # That loop takes one message a second; more would only queue.
+
+
+@dataclass(frozen=True)
+class _Install:
+    """The part of a variant that takes a new deployment."""
+
+    tls: bool = False
+    wait: str = ""
+    stock_pause_ms: int | None = None
+
+
+@dataclass
+class _Variant:
+    axis: str
+    name: str
+    install: _Install = field(default_factory=_Install)
+    qos: int | None = None
+    payload_bytes: int | None = None
+    most_per_s: float = math.inf
+    flip_power_save: bool = False
+    spells: list[Spell] = field(default_factory=list)
+    connects: list[phases.Times] = field(default_factory=list)
+
+
+def parse_axes(text: str) -> list[str]:
+    names = [name.strip().lower() for name in text.split(",")]
+    if not set(names) <= {"all", *AXES}:
+        raise UsageError(f"--matrix: give all, or some of {','.join(AXES)}")
+    return [axis for axis in AXES if axis in names or "all" in names]
+
+
+def add_matrix(result: Result, rig: Rig, plan: Plan, axes: Collection[str]) -> None:
+    """`result` is the rig's plain measurement, whose conditions are the baseline."""
+    baseline = rig.deployment
+    assert baseline is not None
+    variants = [_Variant("baseline", "mqnode, as above"), *_variants(result, rig, plan, axes)]
+    rate_per_s = float(result.conditions["rate_per_s"])
+    turns = [turn for _ in range(_ROUNDS) for turn in _shuffled(variants)]
+    installed, done = _Install(), itertools.count()
+    with tempfile.TemporaryDirectory(prefix="mqrig-loops-") as folder:
+        for install, turn in itertools.groupby(turns, key=lambda variant: variant.install):
+            if install != installed:
+                rig.deploy(_deployment(rig, baseline, install, Path(folder)))
+                installed = install
+            for variant in turn:
+                plan.progress(f"Comparing: {variant.name}", next(done), len(turns))
+                _take_turn(rig, variant, plan, rate_per_s)
+    if installed != _Install():
+        rig.deploy(baseline)
+    result.matrix = [_cell(variant) for variant in variants]
+
+
+def _variants(result: Result, rig: Rig, plan: Plan, axes: Collection[str]) -> Iterator[_Variant]:
+    if "tls" in axes and rig.broker.private:
+        yield _Variant("tls", "TLS", _Install(tls=True))
+    elif "tls" in axes:
+        result.notes.append("Plain against TLS needs a private broker, so it was left out.")
+    if "qos" in axes:
+        yield _Variant("qos", f"QoS {1 - plan.qos}", qos=1 - plan.qos)
+    for size in _SIZES_BYTES if "size" in axes else ():
+        if size != plan.payload_bytes and size < rig.settings.broker.max_message_bytes:
+            yield _Variant("size", f"{size} bytes", payload_bytes=size)
+    if "rate" in axes or "power" in axes:
+        yield _Variant("rate", "slow probes", most_per_s=SLOW_RATE_PER_S)
+    if "power" in axes:
+        name = f"power save {'off' if result.conditions.get('power_save') else 'on'}"
+        yield _Variant("power", name, flip_power_save=True)
+        yield _Variant("power", f"{name}, slow", most_per_s=SLOW_RATE_PER_S, flip_power_save=True)
+    if "loop" in axes:
+        yield from _loops(result, rig)
+
+
+def _loops(result: Result, rig: Rig) -> Iterator[_Variant]:
+    wait = "fast" if rig.settings.loop.wait == "low_power" else "low_power"
+    yield _Variant("loop", f"mqnode, {wait} wait", _Install(wait=wait))
+    if rig.broker.address.tls:
+        result.notes.append("The stock umqtt loops speak plain MQTT only, so they were left out.")
+        return
+    yield _Variant("loop", "stock umqtt, polled fast", _Install(stock_pause_ms=1), qos=0)
+    sleepy = _Install(stock_pause_ms=1000)
+    yield _Variant("loop", "stock umqtt, sleep(1)", sleepy, qos=0, most_per_s=_SLEEPY_RATE_PER_S)
+
+
+def _shuffled(variants: Sequence[_Variant]) -> list[_Variant]:
+    """In random order, but with those that share a deployment together."""
+    installs = list({variant.install for variant in variants})
+    random.shuffle(installs)
+    mixed = random.sample(variants, len(variants))
+    return sorted(mixed, key=lambda variant: installs.index(variant.install))
+
+
+def _deployment(rig: Rig, baseline: Deployment, install: _Install, folder: Path) -> Deployment:
+    if install.tls:
+        return dataclasses.replace(baseline, broker=rig.broker.address_for("mqtts"))
+    if install.wait:
+        settings = change_settings(baseline.settings, {"loop": {"wait": install.wait}})
+        return dataclasses.replace(baseline, settings=settings)
+    if install.stock_pause_ms is None:
+        return baseline
+    app = folder / "main.py"
+    app.write_text(f"{_STOCK_LOOP.read_text()}\nrun({install.stock_pause_ms})\n")
+    return dataclasses.replace(baseline, app=app)
+
+
+def _take_turn(rig: Rig, variant: _Variant, plan: Plan, usual_per_s: float) -> None:
+    rate_per_s = min(usual_per_s, variant.most_per_s)
+    seconds = plan.samples / _ROUNDS / usual_per_s if plan.samples else _ROUND_S
+    kinds = ["echo"] * max(math.ceil(seconds * rate_per_s), _FEWEST_PER_ROUND)
+    own_plan = Plan(
+        qos=plan.qos if variant.qos is None else variant.qos,
+        payload_bytes=variant.payload_bytes or plan.payload_bytes,
+    )
+    with node_prober(rig.node, own_plan) as prober:
+        if variant.install.stock_pause_ms is not None:
+            variant.spells.append(Spell(prober.run(kinds, rate_per_s, variant.name), None))
+            prober.drain(variant.spells[-1].exchanges, variant.install.stock_pause_ms)
+            return
+        power_save = bool(rig.node.info.get("power_save"))
+        if variant.flip_power_save:
+            rig.control("power_save", on=not power_save)
+        variant.spells.append(probe_with_gaps(rig.node, prober, kinds, rate_per_s, variant.name))
+        if variant.flip_power_save:
+            rig.control("power_save", on=power_save)
+    connects = phases.reported(rig.node, "connect_ms", rig.started_at)
+    variant.connects += [each for each in connects[:1] if each not in variant.connects]
+
+
+def _cell(variant: _Variant) -> Cell:
+    echoes = [each for spell in variant.spells for each in spell.exchanges]
+    metrics = {"rtt_ms": replies.round_trips(echoes)}
+    if recordings := [spell.gaps for spell in variant.spells if spell.gaps]:
+        metrics["loop_delay_ms"] = loop_delay(recordings)
+    if variant.axis in ("baseline", "tls"):
+        metrics["connect_ms"] = phases.connect_time(variant.connects)
+    return Cell(axis=variant.axis, name=variant.name, metrics=metrics)

@@ -1,0 +1,142 @@
+"""Sends numbered probes without waiting for replies, and matches the replies that come."""
+
+import re
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from mqrig.address import BrokerAddress
+from mqrig.client import TIMEOUT_S, Client, Message
+from mqrig.measure.plan import Plan
+from mqrig.pacing import Pacer
+
+_LEAST_PATIENCE_S = 2
+_LONGEST_DRAIN_S = 30
+_LOOK_EVERY_S = 0.005
+
+Check = Callable[[], None]
+"""Raises if there is no point in going on."""
+
+
+class Route(NamedTuple):
+    request_topic: str
+    reply_topic: str
+    messages: int = 2
+    """What one probe costs the broker."""
+
+
+@dataclass
+class Exchange:
+    kind: str
+    sent_s: float
+    received_s: float | None = None
+    header: bytes = b""
+    """What the reply has before the probe's own bytes."""
+
+    @property
+    def rtt_ms(self) -> float | None:
+        return None if self.received_s is None else (self.received_s - self.sent_s) * 1000
+
+
+def wait_until(done: Callable[[], object], timeout_s: float, check: Check) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while not done():
+        check()
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_LOOK_EVERY_S)
+    return True
+
+
+class Prober:
+    """It has its own connection, so that probes queue behind nothing else."""
+
+    def __init__(
+        self,
+        address: BrokerAddress,
+        routes: Mapping[str, Route],
+        plan: Plan,
+        pacer: Pacer,
+        check: Check = lambda: None,
+    ) -> None:
+        self.plan = plan
+        self.pacer = pacer
+        self.check = check
+        self._client = Client(address)
+        self._routes = routes
+        self._token = secrets.token_hex(4).encode()
+        self._tag = re.compile(self._token + rb"-([0-9a-f]{6});")
+        self._exchanges: list[Exchange] = []
+        self._last_reply_s = 0.0
+
+    def __enter__(self) -> Self:
+        self._client.__enter__()
+        try:
+            for route in self._routes.values():
+                self._client.listen(route.reply_topic, self._receive, self.plan.qos)
+        except BaseException:
+            self._client.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def send(self, kind: str = "echo") -> Exchange:
+        """At once: the caller asks the pacer."""
+        tag = b"%s-%06x;" % (self._token, len(self._exchanges))
+        payload = tag.ljust(self.plan.payload_bytes, b"x")
+        exchange = Exchange(kind, time.monotonic())
+        self._exchanges.append(exchange)
+        self._client.send(self._routes[kind].request_topic, payload, self.plan.qos)
+        return exchange
+
+    def greet(self) -> Exchange | None:
+        """The first answer to an echo, or None if there is none in time."""
+        tries: list[Exchange] = []
+        for _ in range(4):
+            self.pacer.admit(2)
+            tries.append(self.send())
+            if wait_until(lambda: any(map(_answered, tries)), TIMEOUT_S / 4, self.check):
+                return next(filter(_answered, tries))
+        return None
+
+    def run(self, kinds: Sequence[str], rate_per_s: float, stage: str) -> list[Exchange]:
+        """At Poisson times, so that probes cannot lock to a loop, nor a stall thin them out."""
+        self.pacer.probes_per_s = rate_per_s
+        self.pacer.next_probe(0)  # Or the first probe would always come just after a reply.
+        exchanges = []
+        for done, kind in enumerate(kinds):
+            self.plan.progress(stage, done, len(kinds))
+            self.check()
+            self.pacer.next_probe(self._routes[kind].messages)
+            exchanges.append(self.send(kind))
+        return exchanges
+
+    def drain(self, exchanges: Sequence[Exchange], slowest_ms: float = 0) -> None:
+        """Wait while replies keep coming. What has none afterwards is lost."""
+        waiting = [each for each in exchanges if not _answered(each)]
+        slowest_ms = max([slowest_ms, *(each.rtt_ms or 0 for each in exchanges)])
+        patience_s = max(_LEAST_PATIENCE_S, 3 * slowest_ms / 1000)
+        started_s = time.monotonic()
+
+        def over() -> bool:
+            quiet_s = time.monotonic() - max(started_s, self._last_reply_s)
+            return quiet_s > patience_s or all(map(_answered, waiting))
+
+        wait_until(over, _LONGEST_DRAIN_S, self.check)
+
+    def _receive(self, message: Message) -> None:
+        tag = self._tag.search(message.payload)
+        if not tag or int(tag[1], 16) >= len(self._exchanges):
+            return
+        exchange = self._exchanges[int(tag[1], 16)]
+        if not _answered(exchange):
+            exchange.header = message.payload[: tag.start()]
+            exchange.received_s = self._last_reply_s = message.received_s
+
+
+def _answered(exchange: Exchange) -> bool:
+    return exchange.received_s is not None
