@@ -3,8 +3,10 @@
 import errno
 import hashlib
 import os
+import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from mqrig.errors import MqrigError, RigError, UsageError
 from mqrig.paths import cache_dir
 
 ESPRESSIF_VENDOR = 0x303A
+_SERIAL_JTAG_PRODUCT = 0x1001
 # Espressif's own USB, and the bridges on development boards: CP210x, CH34x, FTDI and PL2303.
 _VENDORS = {ESPRESSIF_VENDOR, 0x10C4, 0x1A86, 0x0403, 0x067B}
 _NO_PORT = (
@@ -46,6 +49,49 @@ def find_port(port: str | None) -> str:
     return first
 
 
+def is_emulated(port: str) -> bool:
+    """A pseudo-terminal or a socket on this computer, so perhaps no hardware at all."""
+    local = r"/dev/pts/\d+|(socket|rfc2217)://(127\.[\d.]+|localhost):.*"
+    return bool(re.fullmatch(local, _device(port)))
+
+
+def is_native_usb(port: str) -> bool:
+    """Whether the chip itself is the USB device, so that a reset can take the port away."""
+    usb = _usb_port(port)
+    return usb is not None and usb.vid == ESPRESSIF_VENDOR
+
+
+def has_reset_line(port: str) -> bool:
+    """Whether RTS resets the chip, as it does on development boards."""
+    usb = _usb_port(port)
+    if usb is None:
+        return port.startswith("rfc2217://")
+    return usb.vid != ESPRESSIF_VENDOR or usb.pid == _SERIAL_JTAG_PRODUCT
+
+
+def follow(port: str, patience_s: float = 10) -> Callable[[], str]:
+    """A function that gives the board's port of the moment, waiting for it if it is away.
+
+    A chip with its own USB returns from a reset as a new device, perhaps under a new name.
+    """
+    usb = _usb_port(port)
+    if usb is None or usb.vid != ESPRESSIF_VENDOR or not usb.location:
+        return lambda: port
+    socket = usb.location.partition(":")[0]
+
+    def current() -> str:
+        deadline = time.monotonic() + patience_s
+        while time.monotonic() < deadline:
+            for each in usb_ports():
+                is_ours = (each.location or "").partition(":")[0] == socket
+                if is_ours and os.access(each.device, os.W_OK):  # udev grants access a bit later.
+                    return each.device
+            time.sleep(0.1)
+        return port
+
+    return current
+
+
 def explain_open_error(port: str, error: OSError | ValueError) -> MqrigError:
     """For what pyserial raises when it opens a port."""
     if isinstance(error, ValueError):
@@ -71,7 +117,7 @@ def explain_open_error(port: str, error: OSError | ValueError) -> MqrigError:
 def lock_port(port: str) -> Iterator[None]:
     """Hold a board for one run. The system frees the lock if the run is killed."""
     lock = _lock(port)
-    owner = Path(lock.lock_file).with_suffix(".owner")
+    owner = state_file(port, "owner")
     try:
         lock.acquire(timeout=1)  # Outlasts the glance that `is_locked` takes.
     except Timeout:
@@ -93,10 +139,24 @@ def is_locked(port: str) -> bool:
         return True
 
 
+def state_file(port: str, ending: str) -> Path:
+    """A file about the port, which is the same under each of the port's names."""
+    folder = cache_dir() / "ports"
+    folder.mkdir(exist_ok=True)
+    return folder / f"{hashlib.sha256(os.fsencode(_device(port))).hexdigest()[:16]}.{ending}"
+
+
 def _lock(port: str) -> FileLock:
-    device = port if "://" in port else os.path.realpath(port)
-    name = hashlib.sha256(os.fsencode(device)).hexdigest()[:16]
-    return FileLock(cache_dir() / "ports" / f"{name}.lock", thread_local=False)
+    return FileLock(state_file(port, "lock"), thread_local=False)
+
+
+def _device(port: str) -> str:
+    return port if "://" in port else os.path.realpath(port)
+
+
+def _usb_port(port: str) -> ListPortInfo | None:
+    device = _device(port)
+    return next((each for each in usb_ports() if each.device == device), None)
 
 
 def _listing() -> str:

@@ -15,7 +15,7 @@ MAX_BYTES = 8 * 1024 * 1024
 # What lies in a project's folder for the host's sake: settings, keys, tests, tools and notes.
 _HOST_ONLY = (
     ".* *~ __pycache__ mqnode tests test_*.py *_test.py conftest.py typings node_modules Makefile"
-    " LICENSE* package.json node.json *.toml *.toml.* *.key *.pem *.md *.log *.pyc *.pyi"
+    " LICENSE* flashed.csv package.json node.json *.toml *.toml.* *.key *.pem *.md *.log *.pyi"
 )
 
 

@@ -14,7 +14,7 @@ import json
 import logging
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,11 @@ log = logging.getLogger(__name__)
 
 HOME = "mqrig"
 LAUNCHER = "main.py"
-LAUNCHER_MARK = "# Written by mqrig"
 DATA_DIR = "mqnode-data"
 RIG_DATA_DIR = "mqnode-test-data"
 
 _LAUNCHER_TEXT = """\
-{mark}, and replaced at each deploy. The app is in {app}.
+# Written by mqrig {occasion}, and replaced at the next. The app is in {app}.
 import os
 import sys
 
@@ -69,7 +68,7 @@ class Bundle:
     config: dict[str, Any]
     """node.json, but for `deployed_s`."""
     certificates: Files
-    deployed_s: int
+    deployed_s: int = field(compare=False)
 
     def files(self) -> Files:
         """By path from the board's root, with the launcher last."""
@@ -96,7 +95,7 @@ class Bundle:
         app = folders[0]
         has_lib = any(name.startswith("lib/") for name in self.app.files)
         return _LAUNCHER_TEXT.format(
-            mark=LAUNCHER_MARK,
+            occasion="for a test run" if self.config["rig"] else "at a deploy",
             app=app,
             folders=[f"{app}/lib", *folders] if has_lib else folders,
             entry=f"{app}/{self.app.entry}",

@@ -1,0 +1,146 @@
+"""A real board, borrowed for a test run.
+
+Its own files stay where they are. Only its main.py is set aside, on the board itself, so that any
+later command on any computer can put it back.
+"""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from mqrig.boards import ports
+from mqrig.boards.base import Board, Unsupported
+from mqrig.boards.console import Console
+from mqrig.boards.log import BoardLog
+from mqrig.boards.reach import VARIABLE, HostAddress, find_host_address, given_host_address
+from mqrig.deploy import remote
+from mqrig.deploy.bundle import Bundle, Deployment, build_bundle
+from mqrig.deploy.checks import NO_WIFI, check_broker, check_network, has_wifi
+from mqrig.deploy.confirm import RESET_KEYS, restart
+from mqrig.deploy.halt import halt, held_in_reset
+from mqrig.deploy.install import give_back, install, take_stock
+from mqrig.errors import MqrigError, UsageError
+from mqrig.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class SerialBoard(Board):
+    """Locked, and its app stopped, from construction until `close`."""
+
+    kind = "serial"
+
+    def __init__(self, port: str, settings: Settings) -> None:
+        given = given_host_address()
+        if not (given or has_wifi(settings)):
+            raise UsageError(f"{NO_WIFI}; if the app brings up its own, set {VARIABLE}")
+        self.port = port
+        self.log = BoardLog()
+        self._present_port = ports.follow(port)
+        self._console = Console(port, self.log, find_again=ports.follow(port, patience_s=0.1))
+        self._installed: Bundle | None = None
+        self._on_loan = False
+        self._power_cut = ExitStack()
+        with ExitStack() as stack:
+            stack.enter_context(ports.lock_port(port))
+            halt(port)
+            stack.callback(self._hand_back)
+            self._survey = take_stock(port)
+            self._address = given or self._find_address(settings)
+            self._stack = stack.pop_all()
+
+    def describe(self) -> dict[str, str]:
+        survey = self._survey
+        where = {"port": self.port, "mac": survey.mac}
+        return {
+            "kind": self.kind,
+            "chip": survey.machine,
+            "micropython": survey.micropython,
+            **where,
+        }
+
+    def host_address(self) -> str:
+        return self._address.dialled
+
+    def listen_address(self) -> str:
+        return self._address.listening
+
+    def start(self, deployment: Deployment) -> None:
+        check_broker(deployment.broker, [self.port])
+        bundle = build_bundle(dataclasses.replace(deployment, rig=True))
+        check_network(deployment.settings, bundle.app)
+        with self._halted() as port:
+            if bundle != self._installed:
+                self._installed, self._on_loan = None, True
+                ports.state_file(self.port, "loan").touch()
+                install(port, remote.survey(port), bundle)
+                self._installed = bundle
+        self._console.write(RESET_KEYS)
+
+    def reset(self) -> None:
+        if ports.has_reset_line(self._present_port()):
+            self.cut_power()
+            self.restore_power()
+            return
+        with self._halted():
+            pass
+        self._console.write(RESET_KEYS)
+
+    def interrupt(self) -> None:
+        self._console.write(b"\x03")
+
+    def cut_power(self) -> None:
+        """Holds the chip in reset, which to the network is the same."""
+        port = self._present_port()
+        if not ports.has_reset_line(port):
+            raise Unsupported(f"{port} has no reset line with which to stop the board dead")
+        self._power_cut.close()
+        self._power_cut.enter_context(self._console.released())
+        self._power_cut.enter_context(held_in_reset(port))
+        time.sleep(0.1)  # The capacitor on EN must run empty.
+
+    def restore_power(self) -> None:
+        self._power_cut.close()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _find_address(self, settings: Settings) -> HostAddress:
+        assert settings.wifi is not None
+        return find_host_address(self.port, settings.wifi)
+
+    @contextmanager
+    def _halted(self) -> Iterator[str]:
+        self.restore_power()
+        with self._console.released():
+            port = self._console.port = self._present_port()
+            halt(port)
+            yield port
+
+    def _hand_back(self) -> None:
+        self.restore_power()
+        self._console.close()
+        port = self._present_port()
+        try:
+            if self._on_loan:
+                halt(port)
+                give_back(port)
+                ports.state_file(self.port, "loan").unlink(missing_ok=True)
+        except MqrigError as error:
+            logger.warning("The test app is still on the board (%s)", error)
+            logger.warning("The next mqrig command on that board restores its own")
+        restart(port)
+
+
+def restore_if_on_loan(port: str) -> None:
+    """Undo a killed test run. Leaves the board alone unless this computer knows of one."""
+    if ports.state_file(port, "loan").exists() and not ports.is_locked(port):
+        try:
+            with ports.lock_port(port):
+                halt(port)
+                take_stock(port)
+                restart(port)
+        except MqrigError as error:
+            logger.warning("A test run may have left its app on the board: %s", error)

@@ -1,0 +1,46 @@
+"""`mqrig flash`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from mqrig.cli.options import App, Config
+from mqrig.cli.provision import All, Csv, Ports, Timeout, is_batch, provision
+from mqrig.flash.images import check_image
+from mqrig.flash.job import Firmware
+from mqrig.text import printable
+
+
+def command(
+    port: Ports = None,
+    image: Annotated[
+        Path | None, Option(metavar="FILE", help="A MicroPython .bin (default: download it).")
+    ] = None,
+    app: App = None,
+    config: Config = None,
+    every: All = False,
+    csv: Csv = None,
+    force: Annotated[
+        bool, Option("--force", help="Erase and flash even if the board runs this image.")
+    ] = False,
+    yes: Annotated[
+        bool, Option("--yes", help="Do not ask before erasing a board that cannot be saved.")
+    ] = False,
+    timeout: Timeout = 60,
+) -> None:
+    """Put MicroPython, library, app and settings on a board, and see it come online.
+
+    Files that are on the board are saved on this computer before it is erased.
+
+    Example: mqrig flash --port /dev/ttyUSB0
+    """
+    can_ask = sys.stdin.isatty() and not is_batch(port, every)
+
+    def agrees(question: str) -> bool:
+        return yes or (can_ask and typer.confirm(printable(question), err=True))
+
+    firmware = Firmware(check_image(image) if image else None, force, agrees)
+    provision(port, every, app, config, firmware, csv, timeout)

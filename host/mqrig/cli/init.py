@@ -1,0 +1,28 @@
+"""`mqrig init`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from mqrig.cli.output import out
+from mqrig.starter import write_project
+from mqrig.text import printable
+
+_NEXT = """
+In that folder:
+  pytest             test the app on the virtual board
+  mqrig run main.py  watch it run there
+  mqrig flash        put it on a real board, once node.toml names your Wi-Fi and broker"""
+
+
+def command(
+    folder: Annotated[Path, Argument(help="Where to start the project.")] = Path(),
+) -> None:
+    """Write a commented node.toml, a starter app and its tests. Existing files are kept.
+
+    Example: mqrig init greenhouse
+    """
+    for name, written in write_project(folder).items():
+        out.print(printable(f"{'wrote' if written else 'kept '} {folder / name}"), soft_wrap=True)
+    out.print(_NEXT, soft_wrap=True)

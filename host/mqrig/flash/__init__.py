@@ -1,0 +1,1 @@
+"""Puts MicroPython on a board."""

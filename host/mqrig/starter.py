@@ -1,0 +1,131 @@
+"""The files of a new project."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+from mqrig.errors import UsageError
+
+_SETTINGS = """\
+# This file holds passwords: keep it out of version control.
+# The virtual board needs none of it. For a real board, fill in ssid, password and url.
+# To change a line, remove the # before it. Numbers and true or false show the defaults.
+
+# id = "greenhouse"  # default: esp32-<MAC>; also the MQTT client id, so give each board its own
+# prefix = "devices"  # topics are <prefix>/<id>/...
+
+[wifi]
+ssid = "{ssid}"  # the ESP32 needs a 2.4 GHz network
+# password = "your password"  # or set MQRIG_WIFI_PASSWORD; leave it out for an open network
+# power_save = false  # true saves current, and delays incoming messages by 100 ms or more
+# static = {{ address = "192.168.1.50/24", gateway = "192.168.1.1" }}  # default: DHCP
+
+[broker]
+# url = "mqtts://broker.example:8883"  # or mqtt://192.168.1.10:1883, without TLS
+# username = "greenhouse"
+# password = "your password"  # or set MQRIG_BROKER_PASSWORD
+# ca = "ca.pem"  # for a private authority; PEM or DER, relative to this file
+# cert = "device.pem"  # with key, for mutual TLS
+# key = "device.key"
+# keepalive_s = 30
+# max_message_bytes = 4096  # larger incoming messages are skipped
+# max_inflight = 16  # QoS 1 messages that await their acknowledgement
+
+[time]
+# server = "pool.ntp.org"  # host or host:port; "" for none
+# resync_s = 3600
+
+[outbox]
+# max_bytes = 524288  # flash for readings that wait out an outage
+# flush_s = 60  # how often waiting readings are written to flash
+
+[loop]
+# wait = "auto"  # or "fast", or "low_power"
+# watchdog_s = 60  # 0 turns it off
+# health_s = 60
+# awake_budget_s = 20  # how long node.sleep() may try to deliver first
+# log_level = "info"  # or "debug", "warn", "error"
+"""
+
+_APP = '''\
+"""Reports a reading every five seconds, and has a switch that a command turns on and off."""
+
+import gc
+
+from mqnode import Node
+
+node = Node()
+node.state("switch", "off")
+
+
+@node.every(5_000)
+def sample():
+    node.telemetry({"heap_free": gc.mem_free()})
+
+
+@node.command("switch")  # <prefix>/<id>/set/switch
+def switch(payload):
+    if payload in (b"on", b"off"):
+        node.state("switch", payload.decode())
+
+
+node.run()
+'''
+
+_TESTS_OF_ANY_APP = '''\
+"""`pytest` runs these on the virtual board, and `pytest --mqrig-port PORT` on a real one."""
+
+
+def test_comes_back_after_losing_the_link(rig):
+    rig.drop_link()
+    rig.wait_for_status("offline")
+    rig.wait_for_status("online")
+'''
+
+_TESTS_OF_THE_STARTER = """
+
+def test_reports_a_reading(rig):
+    assert rig.wait_for_telemetry()["data"]["heap_free"] > 0
+
+
+def test_switch_obeys(rig):
+    rig.command("switch", "on")
+    rig.wait_for_state("switch", "on")
+"""
+
+PLACEHOLDER_SSID = "your network"
+_IGNORED = ("node.toml", "*.key")
+
+
+def write_project(folder: Path) -> dict[str, bool]:
+    """Says of each file whether it was written. One that exists is never overwritten."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        written = {".gitignore": _ignore_secrets(folder / ".gitignore")}
+        settings = _SETTINGS.format(ssid=PLACEHOLDER_SSID)
+        written["node.toml"] = _create(folder / "node.toml", settings, 0o600)
+        written["main.py"] = _create(folder / "main.py", _APP)
+        tests = _TESTS_OF_ANY_APP + (_TESTS_OF_THE_STARTER if written["main.py"] else "")
+        written["test_app.py"] = _create(folder / "test_app.py", tests)
+    except OSError as error:
+        raise UsageError(f"{error.filename}: {error.strerror}; choose another folder") from None
+    return written
+
+
+def _create(path: Path, text: str, mode: int = 0o666) -> bool:
+    try:
+        with open(path, "x", encoding="utf-8", opener=partial(os.open, mode=mode)) as file:
+            file.write(text)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _ignore_secrets(path: Path) -> bool:
+    present = path.read_bytes() if path.exists() else b""
+    missing = [line for line in _IGNORED if line.encode() not in present.splitlines()]
+    if missing:
+        with path.open("a") as file:
+            file.write("\n" if present and not present.endswith(b"\n") else "")
+            file.writelines(f"{line}\n" for line in missing)
+    return bool(missing)

@@ -1,0 +1,27 @@
+import pytest
+
+from mqrig.brokers.mosquitto import Mosquitto
+from support.provision import Desk
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.delenv("MQRIG_HOST_ADDRESS", raising=False)
+    monkeypatch.setattr("mqrig.boards.ports.cache_dir", lambda: tmp_path)
+    monkeypatch.setattr("mqrig.flash.images.cache_dir", lambda: tmp_path)
+    monkeypatch.setattr("mqrig.boards.ports.list_ports.comports", list)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def desk(tmp_path):
+    with Mosquitto() as broker, Desk(broker, tmp_path) as desk:
+        yield desk
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """For boards that are never going to answer."""
+    monkeypatch.setattr("mqrig.deploy.halt.ORDERLY_STOP_S", 0.2)
+    monkeypatch.setattr("mqrig.deploy.halt.PATIENCE_S", 0.2)

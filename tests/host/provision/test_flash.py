@@ -1,0 +1,137 @@
+"""The real esptool against a stand-in ROM loader, with the virtual board as what it then boots."""
+
+import csv
+import dataclasses
+import socket
+import stat
+
+import pytest
+from typer.testing import CliRunner
+
+from mqrig import processes
+from mqrig.cli import build_app
+from mqrig.deploy import remote
+from mqrig.deploy.halt import halt
+from mqrig.errors import RigError, UsageError
+from mqrig.flash import job
+from mqrig.flash.chips import chip_named
+from mqrig.flash.images import check_image
+from mqrig.flash.job import Firmware
+from mqrig.flash.loader import Loader
+from support.provision import tree
+from support.rom import ERASED, FLASH_BYTES, make_image
+
+
+def image_for(chip, folder, payload=b"firmware" * 700):
+    path = folder / f"{chip}.bin"
+    path.write_bytes(make_image(chip_named(chip).chip_id, payload))
+    return check_image(path)
+
+
+def mqrig_flash(desk, folder, *arguments):
+    config = folder / "node.toml"
+    config.write_text(
+        f'id = "shared"\nwifi.ssid = "home"\nbroker.url = "{desk.broker.address}"\ntime.server = ""'
+    )
+    return CliRunner().invoke(build_app(("flash",)), ["flash", f"--app={desk.app}", *arguments])
+
+
+@pytest.mark.parametrize(
+    ("chip", "offset"),
+    [("ESP32", 0x1000), ("ESP32-S2", 0x1000), ("ESP32-S3", 0), ("ESP32-C3", 0), ("ESP32-C6", 0)],
+)
+def test_each_chip_gets_its_image_at_its_offset(desk, tmp_path, monkeypatch, chip, offset):
+    monkeypatch.setattr(job, "pinned_image", lambda found: image_for(found.name, tmp_path))
+    board = desk.board()
+    rom = desk.rom(chip, board)
+    rom.flash[-3:] = b"old"
+    record = desk.deploy(rom.port, Firmware())
+    image = make_image(chip_named(chip).chip_id)
+    assert rom.flash == (ERASED * offset + image).ljust(FLASH_BYTES, ERASED)
+    assert record.image_written
+    assert "confirmed by its message" in record.outcome
+
+
+def test_files_are_saved_before_an_erase_and_a_running_image_is_skipped(desk, tmp_path):
+    board = desk.board()
+    own = {
+        "main.py": b"print('mine')",
+        "lib/secrets.py": b"KEY = 1",
+        "log.bin": bytes(range(256)) * 9,
+    }
+    (board.flash / "lib").mkdir()
+    for name, content in own.items():
+        (board.flash / name).write_bytes(content)
+    halt(board.port)
+    running = remote.survey(board.port)
+    rom = desk.rom(board=board)
+    rom.running, rom.flash[0] = board.port, 0xE9
+
+    other = Firmware(image_for("ESP32-C3", tmp_path))
+    backup = desk.deploy(rom.port, other, timeout_s=0).backup
+    assert (tree(backup), rom.erases) == (own, 1)
+    assert backup.is_relative_to(tmp_path / "data")
+    assert {stat.S_IMODE((backup / name).stat().st_mode) for name in own} == {0o600}
+
+    same = image_for("ESP32-C3", tmp_path, f"{running.version}\0{running.machine}".encode())
+    assert not desk.deploy(rom.port, Firmware(same), timeout_s=0).image_written
+    assert rom.erases == 1
+
+    pinned = dataclasses.replace(running, build="ESP32_GENERIC_C3", release=[1, 27, 0])
+    assert job.runs_image(pinned, None)
+    assert not job.runs_image(dataclasses.replace(pinned, release=[1, 26, 1]), None)
+    assert not job.runs_image(dataclasses.replace(pinned, build="ESP32_GENERIC-SPIRAM"), None)
+
+
+def test_what_cannot_be_saved_is_erased_only_with_consent(desk, tmp_path, impatient):
+    rom = desk.rom()
+    rom.flash[:7] = b"arduino"
+    image = image_for("ESP32-C3", tmp_path)
+    refusal = mqrig_flash(desk, tmp_path, f"--port={rom.port}", f"--image={image.path}").exception
+    assert isinstance(refusal, UsageError)
+    assert "Nothing was erased" in str(refusal)
+    assert rom.flash.startswith(b"arduino")
+
+    result = mqrig_flash(desk, tmp_path, f"--port={rom.port}", f"--image={image.path}", "--yes")
+    assert rom.flash.startswith(image.path.read_bytes())
+    assert "did not start MicroPython after flashing" in str(result.exception)
+
+
+def test_an_image_for_another_chip_erases_nothing(desk, tmp_path):
+    rom = desk.rom("ESP32-S3")
+    with pytest.raises(UsageError, match=r"is for an ESP32-C3, but .* has an ESP32-S3"):
+        desk.deploy(rom.port, Firmware(image_for("ESP32-C3", tmp_path)))
+    assert rom.erases == 0
+
+
+@pytest.mark.parametrize("option", ["--image=node.toml", "--app=gone.py", "--csv=node.toml"])
+def test_bad_input_is_refused_before_the_board_is_touched(desk, tmp_path, option):
+    rom = desk.rom()
+    assert isinstance(
+        mqrig_flash(desk, tmp_path, f"--port={rom.port}", option).exception, UsageError
+    )
+    assert rom.connections == 0
+
+
+def test_a_board_that_is_not_in_boot_mode_gets_advice(monkeypatch):
+    monkeypatch.setenv("ESPTOOL_CONNECT_ATTEMPTS", "1")
+    with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(RigError, match="hold BOOT"):
+        Loader(lambda: f"socket://127.0.0.1:{mute.getsockname()[1]}").detect()
+
+
+def test_several_boards_get_their_own_ids_and_one_failure_stops_no_other(desk, tmp_path):
+    boards = [desk.board(), desk.board()]
+    good = [desk.rom(board=board).port for board in boards]
+    dead = f"socket://127.0.0.1:{processes.free_port()}"
+    options = [f"--port={port}" for port in (dead, *good, good[0])]
+    result = mqrig_flash(
+        desk, tmp_path, *options, f"--image={image_for('ESP32-C3', tmp_path).path}"
+    )
+    assert result.exit_code == 3
+    with open("flashed.csv") as file:
+        rows = [(row["port"], row["id"], row["result"]) for row in csv.DictReader(file)]
+    assert rows[0] == (dead, "", "failed")
+    assert sorted(rows[1:]) == sorted(
+        (port, f"esp32-{board.unique_id.hex()}", "ok")
+        for port, board in zip(good, boards, strict=True)
+    )

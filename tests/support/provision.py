@@ -1,0 +1,75 @@
+"""A virtual board and a broker, set up as a user's real ones are."""
+
+import shutil
+from contextlib import ExitStack, closing
+
+from mqrig.boards.virtual import VirtualBoard
+from mqrig.flash.job import plan_job, run_job
+from mqrig.settings import Settings
+from support.rom import RomBoard
+
+APP = """\
+import helper
+from mqnode import Node
+print("app {version}, helper", helper.VERSION)
+Node().run()
+"""
+
+
+def write_app(folder, version, padding=0):
+    folder.mkdir(exist_ok=True)
+    (folder / "main.py").write_text(APP.format(version=version) + "#" * padding)
+    (folder / "helper.py").write_text(f"VERSION = {version}\n" + "#" * padding)
+    return folder
+
+
+def tree(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+class Desk(ExitStack):
+    def __init__(self, broker, folder):
+        super().__init__()
+        self.broker = broker
+        self.app = write_app(folder / "app", 1)
+
+    def settings(self, **changes):
+        sections = {
+            "wifi": {"ssid": "home", "password": "wifi-secret"},
+            "broker": {"url": str(self.broker.address)},
+            "time": {"server": ""},
+        }
+        return Settings.model_validate(sections | changes)
+
+    def board(self, **options):
+        """MicroPython with an empty file system."""
+        board = self.enter_context(VirtualBoard(**options))
+        board.allow(self.broker.address.host, self.broker.address.port)
+        board.restore_power()
+        return board
+
+    def rom(self, chip="ESP32-C3", board=None):
+        """Blank, or running `board`. After it is flashed it runs an emptied `board`."""
+        rom = self.enter_context(closing(RomBoard(chip)))
+
+        def boot():
+            board.cut_power()
+            shutil.rmtree(board.flash)
+            board.flash.mkdir()
+            board.restore_power()
+            rom.running = board.port
+
+        if board:
+            rom.on_written = boot
+        return rom
+
+    def attempt(self, port, firmware=None, timeout_s=60, **changes):
+        job = plan_job(self.settings(**changes), self.app, [port], firmware, timeout_s)
+        return run_job(job, port)
+
+    def deploy(self, port, firmware=None, timeout_s=60, **changes):
+        record = self.attempt(port, firmware, timeout_s, **changes)
+        if record.error:
+            raise record.error
+        return record
