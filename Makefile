@@ -53,7 +53,7 @@ clean: ## Remove the environment
 
 $(READY): pyproject.toml constraints.txt
 	@echo "Setting up .venv (once)"
-	@$(PYTHON) -m venv .venv
+	@PYTHONPATH=host $(PYTHON) -m mqrig.tools.bootstrap .venv
 	@$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _READ_WRITE, _SHARED = 3, 1
 
-options: "dict[str, Any]" = json.loads(os.getenv("BOARD_OPTIONS"))  # type: ignore[attr-defined]
+options: "dict[str, Any]" = json.loads(os.getenv("BOARD_OPTIONS") or "")
 
 _libc = ffi.open(None)
 _exit = _libc.func("v", "_exit", "i")

@@ -1,0 +1,58 @@
+"""Makes a virtual environment with pip, also on a Debian without python3-venv and without root.
+
+Run as `python3 -m mqrig.tools.bootstrap FOLDER`. Uses the standard library alone.
+"""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+from mqrig.errors import RigError
+from mqrig.tools import debian
+
+_OLDEST_PYTHON = (3, 11)
+_SYSTEM_ROOTS = Path("/etc/ssl/certs/ca-certificates.crt")
+_TIMEOUT_S = 600
+
+
+def create(folder: Path) -> None:
+    if sys.version_info < _OLDEST_PYTHON:
+        raise RigError("this needs Python 3.11 or newer; name one with make PYTHON=python3.11")
+    has_ensurepip = importlib.util.find_spec("ensurepip") is not None
+    if not has_ensurepip and not debian.available():
+        raise RigError("this Python cannot install pip; install your system's python3-venv package")
+    venv.create(folder, symlinks=True, with_pip=has_ensurepip)
+    if not has_ensurepip and not (folder / "bin/pip").exists():
+        _install_pip(folder / "bin/python")
+
+
+def _install_pip(python: Path) -> None:
+    """Debian's pip needs the system's root certificates, so it only fetches PyPI's pip."""
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch, "root")
+        debian.unpack(["python3-pip-whl", "ca-certificates"], debian.native_architecture(), root)
+        wheel = next(root.glob("usr/share/python-wheels/pip-*.whl"))
+        roots = {} if _SYSTEM_ROOTS.exists() else {"PIP_CERT": str(_bundle_roots(root))}
+        command = [python, wheel / "pip", "install", "--quiet", "--ignore-installed", "pip"]
+        try:
+            subprocess.run(command, env={**roots, **os.environ}, timeout=_TIMEOUT_S, check=True)
+        except subprocess.SubprocessError:
+            raise RigError("could not fetch pip; check the network, then try again") from None
+
+
+def _bundle_roots(root: Path) -> Path:
+    bundle = root / "roots.pem"
+    certificates = sorted(root.glob("usr/share/ca-certificates/mozilla/*.crt"))
+    bundle.write_bytes(b"\n".join(each.read_bytes() for each in certificates))
+    return bundle
+
+
+if __name__ == "__main__":
+    try:
+        create(Path(sys.argv[1]).absolute())
+    except RigError as error:
+        sys.exit(f"mqrig: {error}")
