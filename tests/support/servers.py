@@ -1,6 +1,5 @@
 """The optional servers: skipping without them, and a private PostgreSQL."""
 
-import importlib.util
 import os
 import pwd
 import shutil
@@ -10,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from mqrig import processes
@@ -27,16 +27,9 @@ def require_rabbitmq():
         find_server()
     except RigError as error:
         missing(str(error))
-    _require_client("pika", "rabbitmq")
-
-
-def _require_client(module, extra):
-    if not importlib.util.find_spec(module):
-        missing(f"{module} is not installed; run: pip install 'mqrig[{extra}]'")
 
 
 def _postgres_programs():
-    _require_client("psycopg", "postgres")
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     initdb = shutil.which("initdb", path=os.pathsep.join([*map(str, debian), os.environ["PATH"]]))
     if not initdb:
@@ -101,8 +94,6 @@ class Postgres:
 
 
 def query(url, statement):
-    import psycopg
-
     with psycopg.connect(url, autocommit=True) as connection:
         cursor = connection.execute(statement)
         return cursor.fetchall() if cursor.description else None

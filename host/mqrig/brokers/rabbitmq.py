@@ -265,8 +265,9 @@ class RabbitNode:
     def wait_ready(self) -> None:
         assert self._process is not None
         if not _wait_until(lambda: _READY in self._latest_log(), self._process):
-            failure = re.search(r"BOOT FAILED.*\n.*=====.*\n(?:\s*\n)*(.*)", self._latest_log())
-            cause = failure[1] if failure else " ".join(self._latest_log().split()[-40:])
+            text = self._latest_log()
+            errors = " ".join(re.findall(r"\[error\] <[\d.]+> (.*)", text)) or text[-400:]
+            cause = " ".join(errors.split()[:40])
             if self.running:
                 cause = f"it is not ready after {_START_TIMEOUT_S} s"
             self.kill()

@@ -1,0 +1,91 @@
+import dataclasses
+import json
+import threading
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from mqrig.brokers.rabbitmq import RabbitMQ
+from mqrig.client import Client
+from mqrig.errors import RigError
+from support.amqp import reading, totals, until, worker
+from support.servers import query, require_rabbitmq
+
+pytestmark = [pytest.mark.xdist_group("rabbitmq-cluster"), pytest.mark.timeout(900)]
+
+QUEUE = "mqrig.devices.any.telemetry"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    require_rabbitmq()
+    with RabbitMQ(nodes=3, login=True) as broker:
+        yield broker
+
+
+@contextmanager
+def publishing(address):
+    """A device that goes on through any outage. Gives the seqs that were acknowledged so far."""
+    sent, stopping = [], threading.Event()
+
+    def publish():
+        while not stopping.wait(0.005):
+            sent.append(device.send("devices/shed/telemetry", reading(len(sent)), qos=1))
+
+    with Client(address) as device:
+        thread = threading.Thread(target=publish)
+        thread.start()
+        try:
+            yield lambda: {
+                seq for seq, each in enumerate(sent) if each.rc == 0 and each.is_published()
+            }
+        finally:
+            stopping.set()
+            thread.join()
+
+
+def roles(node):
+    status = node.control("quorum_status", QUEUE, "--formatter", "json", tool="rabbitmq-queues")
+    return {row["Node Name"]: row["Raft State"] for row in map(dict, json.loads(status))}
+
+
+def test_only_the_one_time_login_gets_in(cluster):
+    for username in (None, "guest"):
+        stranger = dataclasses.replace(cluster.address, username=username, password=username)
+        with pytest.raises(RigError, match="refused us"), Client(stranger):
+            pass
+    assert cluster.address.password not in cluster.log()
+
+
+def test_no_acknowledged_reading_is_lost_with_the_leader_and_a_worker(
+    cluster, postgres, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MQRIG_BROKER_PASSWORD", cluster.address.password)
+    hosts = [f"127.0.0.1:{node.ports['amqp']}" for node in cluster.nodes]
+    db = postgres.new_database()
+
+    def stored():
+        return {seq for (seq,) in query(db, "SELECT seq FROM telemetry")}
+
+    with ExitStack() as stack:
+
+        def start_worker(first, *options):
+            url = f"amqp://mqrig@{','.join(hosts[first:] + hosts[:first])}"
+            return stack.enter_context(worker(tmp_path, url, db, "devices", *options))
+
+        # It makes the queue, whose leader is then on its node; the doomed one finishes nothing.
+        on_leader = start_worker(0)
+        doomed = start_worker(1, "--work-ms", "60000", "--window", "50")
+        leader = cluster.nodes[0]
+        assert roles(leader) == {node.name: "follower" for node in cluster.nodes} | {
+            leader.name: "leader"
+        }
+        with publishing(cluster.address_for("mqtt", node=2)) as acknowledged:
+            until(lambda: totals(doomed)["received"] == 50 and len(stored()) > 200)
+            leader.kill()
+            doomed.kill()
+            before = len(acknowledged())
+            until(lambda: len(acknowledged()) > before + 500, timeout_s=180)
+            promised = acknowledged()
+        until(lambda: promised <= stored(), timeout_s=180)
+        assert "reconnecting" in on_leader.output.read_text()

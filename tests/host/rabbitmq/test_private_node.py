@@ -1,0 +1,150 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mqrig import processes
+from mqrig.brokers.features import Feature, examine
+from mqrig.brokers.mosquitto import Mosquitto
+from mqrig.brokers.rabbitmq import RabbitMQ
+from mqrig.client import Client
+from mqrig.errors import RigError, UsageError
+from support.amqp import unique, until
+from support.servers import require_rabbitmq
+
+RIG_WITHOUT_ROOT = """
+import os, sys
+from mqrig.brokers.rabbitmq import RabbitMQ
+os.chdir("/")
+if os.getuid() == 0:
+    os.setgid(65534)
+    os.setuid(65534)
+with RabbitMQ() as broker:
+    print(broker.folder, flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("scheme", ["mqtt", "mqtts"])
+def test_carries_mqtt(rabbitmq, scheme):
+    with Client(rabbitmq.address_for(scheme)) as client:
+        inbox = client.subscribe(topic := f"{unique()}/a")
+        client.publish(topic, "hello")
+        assert inbox.wait().text == "hello"
+    assert rabbitmq.version.startswith(("3.", "4."))
+
+
+def test_is_told_by_its_behaviour(rabbitmq):
+    features = examine(rabbitmq.address, prefix="site.a")
+    assert (features.rabbitmq, features.confirmed, features.max_qos) == (True, True, 1)
+    features.check_topic("devices/+/telemetry")
+    with pytest.raises(UsageError, match="is RabbitMQ: it reads a dot"):
+        features.check_topic("site.a/+/telemetry")
+    with pytest.raises(UsageError, match="amqp://"):
+        features.check_topic("$share/group/devices/+/telemetry")
+
+
+def test_lacks_what_we_say_it_lacks(rabbitmq):
+    prefix, topics = unique(), []
+    with Client(rabbitmq.address) as client:
+        # Below the client's own matching, which knows nothing of $share.
+        client._paho.on_message = lambda _client, _data, message: topics.append(message.topic)
+        client.publish(f"{prefix}/retained", "stored", retain=True)
+        client.subscribe(f"{prefix}/#")
+        client.subscribe(f"$share/group/{prefix}-shared/a")
+        client.publish(f"{prefix}-shared/a")
+        client.publish(f"{prefix}/a.b")
+        until(lambda: topics)
+        client.subscribe(f"{prefix}/retained")
+        until(lambda: len(topics) > 1)
+    assert topics == [f"{prefix}/a/b", f"{prefix}/retained"]
+
+
+def test_mosquitto_lacks_nothing_and_is_sent_nothing():
+    with Mosquitto(options={"log_type": "all"}) as broker:
+        features = examine(broker.address)
+        assert [features.lacks(each) for each in Feature] == [None] * len(Feature)
+        assert "Received SUBSCRIBE" in broker.log()
+        assert "Received PUBLISH" not in broker.log()
+
+
+class MosquittoWithoutQos2(Mosquitto):
+    def _configuration(self):
+        return f"{super()._configuration()}max_qos 1\n"  # It must follow the listener.
+
+
+def test_without_leave_to_publish_the_verdict_is_hedged(monkeypatch):
+    monkeypatch.setattr("mqrig.brokers.features._ECHO_TIMEOUT_S", 0.2)
+    with MosquittoWithoutQos2(acl="topic read #") as broker:
+        assert "looks like RabbitMQ" in examine(broker.address).lacks(Feature.DOTS)
+
+
+def test_a_broker_without_qos_2_is_not_taken_for_rabbitmq():
+    with MosquittoWithoutQos2() as broker:
+        features = examine(broker.address)
+    assert not features.rabbitmq
+    assert "QoS 1 at most" in features.lacks(Feature.QOS_2)
+
+
+def test_off_loopback_it_has_a_new_password_each_time():
+    require_rabbitmq()
+    passwords = set()
+    for _ in range(2):
+        broker = RabbitMQ(host="192.0.2.1")  # Never started.
+        broker.nodes[0].ports = {"mqtt": 1}
+        passwords.add(broker.address.password)
+        assert broker.address.username == "mqrig"
+        broker.close()
+    assert len(passwords - {None}) == 2
+
+
+def test_a_failed_start_names_the_cause():
+    require_rabbitmq()
+    broker = RabbitMQ(options={"no_such_setting": 1})
+    with pytest.raises(RigError, match=r"did not start.*no_such_setting"), broker:
+        pass
+    assert not broker.folder.exists()
+
+
+def test_runs_without_root_and_dies_with_a_killed_rig():
+    require_rabbitmq()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with processes.spawn([sys.executable, "-c", RIG_WITHOUT_ROOT], **pipes) as rig:
+        folder = rig.stdout.readline().decode().strip()
+        started = _descendants(rig.pid) | _with_home(folder)
+        names = {Path(f"/proc/{pid}/comm").read_text().strip() for pid in started}
+        rig.kill()
+    assert {"beam.smp", "epmd"} <= names
+    until(lambda: not any(map(_alive, started)))
+    shutil.rmtree(folder)
+
+
+def _descendants(pid):
+    children = {
+        int(child)
+        for file in Path(f"/proc/{pid}/task").glob("*/children")
+        for child in file.read_text().split()
+    }
+    return children.union(*map(_descendants, children))
+
+
+def _with_home(folder):
+    """A daemon leaves its parent, but keeps the HOME that we gave the node."""
+    found = set()
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        try:
+            if f"HOME={folder}\0".encode() in Path(f"/proc/{pid}/environ").read_bytes():
+                found.add(int(pid))
+        except OSError:
+            continue
+    return found
+
+
+def _alive(pid):
+    try:
+        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False

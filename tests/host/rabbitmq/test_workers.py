@@ -1,0 +1,151 @@
+import threading
+from contextlib import ExitStack
+
+import pytest
+
+from mqrig.brokers.proxy import FaultProxy
+from mqrig.client import Client
+from mqrig.errors import UsageError
+from mqrig.fanin.amqp.source import AmqpSource
+from mqrig.fanin.amqp.topology import DELIVERY_LIMIT
+from mqrig.fanin.ingest import IngestPlan, ingesting
+from mqrig.fanin.pipeline import Pipeline
+from mqrig.fanin.sqlite import SqliteStore
+from support.amqp import (
+    channel_to,
+    publish_readings,
+    reading,
+    take,
+    totals,
+    unique,
+    until,
+    waiting,
+    worker,
+)
+from support.servers import query
+
+
+class HeldStore(SqliteStore):
+    """Commits nothing until it is released."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.released = threading.Event()
+
+    def write(self, readings, malformed):
+        assert self.released.wait(120)
+        return super().write(readings, malformed)
+
+
+@pytest.fixture
+def prefix():
+    return unique()
+
+
+@pytest.fixture
+def plan(rabbitmq, prefix, tmp_path):
+    return IngestPlan(rabbitmq.amqp_url(), str(tmp_path / "t.db"), f"{prefix}/+/telemetry")
+
+
+def test_workers_take_turns_and_share_one_store(rabbitmq, postgres, prefix):
+    plan = IngestPlan(rabbitmq.amqp_url(), postgres.new_database(), f"{prefix}/+/telemetry")
+    with ExitStack() as stack:
+        workers = [stack.enter_context(ingesting(plan)) for _ in range(3)]
+        publish_readings(rabbitmq.address, prefix, range(90))
+        until(lambda: sum(each.totals.done for each in workers) == 90)
+    assert all(20 <= each.totals.stored <= 40 for each in workers)
+    assert query(plan.db, "SELECT device, count(*) FROM telemetry GROUP BY 1") == [("shed", 90)]
+
+
+def test_holds_its_prefetch_and_acknowledges_only_after_the_commit(
+    rabbitmq, plan, prefix, tmp_path
+):
+    source = AmqpSource(plan.broker, topic_filter=plan.topic_filter, prefetch=10)
+    with HeldStore(tmp_path / "held.db") as store, Pipeline(source, store) as pipeline:
+        publish_readings(rabbitmq.address, prefix, range(50))
+        until(lambda: source.broker_backlog == 40)
+        assert pipeline.totals.received == 10
+        assert pipeline.figures().backlog == 50
+        store.released.set()
+        until(lambda: pipeline.totals.stored == 50)
+
+
+def test_a_killed_workers_messages_go_to_the_next(rabbitmq, plan, prefix, tmp_path):
+    with worker(tmp_path, plan.broker, plan.db, prefix, "--work-ms", "60000") as stuck:
+        publish_readings(rabbitmq.address, prefix, range(50))
+        until(lambda: totals(stuck)["received"] == 50)
+        stuck.kill()
+    with ingesting(plan) as successor:
+        until(lambda: successor.totals.stored == 50)
+
+
+def test_the_queue_keeps_what_comes_while_no_worker_runs(rabbitmq, plan, prefix):
+    with ingesting(plan) as first:
+        publish_readings(rabbitmq.address, prefix, range(20))
+        until(lambda: first.totals.done == 20)
+    publish_readings(rabbitmq.address, prefix, range(20, 50))
+    with Client(rabbitmq.address) as device:
+        device.publish(f"{prefix}/shed/telemetry", "not JSON")
+    with ingesting(plan) as second:
+        until(lambda: second.totals.malformed)
+    assert (second.totals.stored, second.totals.duplicates) == (30, 0)
+
+
+def test_comes_back_after_a_lost_connection_and_stores_nothing_twice(rabbitmq, prefix, tmp_path):
+    with FaultProxy(rabbitmq.address_for("amqp")) as proxy:
+        source = AmqpSource(str(proxy.address), topic_filter=f"{prefix}/+/telemetry")
+        with HeldStore(tmp_path / "held.db") as store, Pipeline(source, store) as pipeline:
+            publish_readings(rabbitmq.address, prefix, range(30))
+            until(lambda: pipeline.totals.received == 30)
+            proxy.reset()
+            until(lambda: pipeline.totals.received == 60)
+            store.released.set()
+            until(lambda: pipeline.totals.done == 60)
+            assert (pipeline.totals.stored, pipeline.figures().disconnects) == (30, 1)
+
+
+def test_makes_its_queue_again_if_it_is_deleted(rabbitmq, plan, prefix):
+    with ingesting(plan) as pipeline, channel_to(rabbitmq) as channel:
+        channel.queue_delete(f"mqrig.{prefix}.any.telemetry")
+        until(lambda: pipeline.figures().disconnects)
+        seqs = iter(range(10_000))
+        until(
+            lambda: publish_readings(rabbitmq.address, prefix, [next(seqs)]) or pipeline.totals.done
+        )
+
+
+def test_what_no_worker_finishes_becomes_a_dead_letter_and_can_be_ingested(rabbitmq, plan, prefix):
+    queue = f"mqrig.{prefix}.any.telemetry"
+    with ingesting(plan):
+        pass
+    publish_readings(rabbitmq.address, prefix, [7, 8])
+    with channel_to(rabbitmq) as channel:
+        attempts = []
+
+        def fail(channel, method, _properties, body):
+            attempts.append(body)
+            channel.basic_nack(method.delivery_tag, requeue=True)
+
+        channel.basic_consume(queue, fail)
+        until(lambda: waiting(channel, f"{queue}.dead") == 2)
+        assert attempts.count(reading(7).encode()) == DELIVERY_LIMIT + 1
+        assert take(channel, f"{queue}.dead")[0] == f"{prefix}.shed.telemetry"
+    with ingesting(IngestPlan(plan.broker, plan.db, queue=f"{queue}.dead")) as rescue:
+        until(lambda: rescue.totals.stored == 1)
+
+
+def test_a_misspelt_queue_is_not_made(rabbitmq):
+    with pytest.raises(UsageError, match=r"no queue 'storgae'.*mqrig routes declare"):
+        AmqpSource(rabbitmq.amqp_url(), queue="storgae").open()
+
+
+def test_a_queue_with_other_settings_is_refused(rabbitmq, plan, prefix):
+    with channel_to(rabbitmq) as channel:
+        channel.queue_declare(f"mqrig.{prefix}.any.telemetry", durable=True)
+    with pytest.raises(UsageError, match="exists with other settings"), ingesting(plan):
+        pass
+
+
+def test_a_dot_in_the_filter_is_refused():
+    with pytest.raises(UsageError, match="reads a dot"):
+        AmqpSource("amqp://127.0.0.1", topic_filter="site.a/+/telemetry")
