@@ -1,9 +1,32 @@
 """Fixtures that several folders of tests share."""
 
+import contextlib
+import os
+
 import pytest
 
 from mqrig.brokers.rabbitmq import RabbitMQ
 from support.servers import Postgres, require_rabbitmq
+
+pytest_plugins = ["pytester"]
+
+
+def pytest_configure(config):
+    """Only the command line points these tests at a real board, a broker or a node.toml."""
+    port, broker = config.getoption("mqrig_port", None), config.getoption("mqrig_broker", None)
+    kept = {"MQRIG_REQUIRE_SERVERS"}
+    kept |= {"MQRIG_WIFI_PASSWORD", "MQRIG_HOST_ADDRESS"} if port else set()
+    kept |= {"MQRIG_BROKER_PASSWORD", "MQRIG_PREFIX"} if broker else set()
+    for name in [name for name in os.environ if name.startswith("MQRIG_") and name not in kept]:
+        del os.environ[name]
+    if not (port or broker or config.getoption("mqrig_config", None)):
+        config.option.mqrig_config = os.devnull
+
+
+@pytest.fixture(scope="session", autouse=True)
+def away_from_node_toml(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("cwd")):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -118,9 +118,9 @@ class FaultProxy:
         """Reset every connection at both ends. Bytes on their way are lost."""
         self._for_each_board(_BoardSide.reset)
 
-    def refuse(self) -> None:
+    def refuse(self, refusing: bool = True) -> None:
         """Refuse new connections. Follow with `reset` to end the present ones."""
-        self._change(refusing=True)
+        self._change(refusing=refusing)
 
     def withhold_connack(self) -> None:
         """Accept new connections, with their TLS handshake, and never answer CONNECT."""

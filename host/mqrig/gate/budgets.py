@@ -4,11 +4,12 @@ import difflib
 import math
 import operator
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from mqrig.errors import UsageError
+from mqrig.measure.plan import Plan
 from mqrig.measure.result import METRICS, Result
 from mqrig.stats import Summary
 
@@ -71,7 +72,15 @@ def parse_budget(text: str) -> Budget:
 
 
 def samples_needed(budgets: Iterable[Budget]) -> int:
-    return max((budget.samples_needed for budget in budgets), default=1)
+    return max((budget.samples_needed for budget in budgets), default=0)
+
+
+def with_needs(plan: Plan, budgets: Sequence[Budget]) -> Plan:
+    """Raise the plan's default counts to what the budgets' percentiles need."""
+    for_connects = samples_needed(each for each in budgets if each.metric == "connect_ms")
+    probed = [each for each in budgets if each.metric not in ("connect_ms", "loop_delay_ms")]
+    connects = plan.connects or (for_connects if for_connects > 1 else None)
+    return replace(plan, connects=connects, at_least=samples_needed(probed))
 
 
 def check(result: Result, budgets: Iterable[Budget]) -> list[Verdict]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullFormatter, StrMethodFormatter
+from matplotlib.ticker import StrMethodFormatter
 
 from mqrig.measure.result import METRICS, Probe
 from mqrig.report.page import COLOURS
@@ -14,7 +14,7 @@ from mqrig.text import printable
 MAX_PROBE_BARS = 400
 
 _PERCENTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "p99.9": 0.999}
-_LOWEST_MS = 0.01
+_LINEAR_UNDER_MS = 0.1
 _LOST_COLOUR = "#b91c1c"
 _PHASE_NAMES = {"wifi": "Wi-Fi", "dns": "DNS", "tcp": "TCP", "tls": "TLS", "mqtt": "MQTT"}
 
@@ -24,14 +24,13 @@ def distributions(axes: Axes, metrics: Mapping[str, Summary]) -> None:
     for name, summary in metrics.items():
         nines = 3 if summary.elapsed else min(3, np.log10(summary.n))
         steps = np.linspace(0, nines, 120)
-        values = [max(summary.quantile(1 - 10**-step), _LOWEST_MS) for step in steps]
+        values = [summary.quantile(1 - 10**-step) for step in steps]
         axes.plot(steps, values, label=METRICS[name], linewidth=1.8)
     axes.set_xticks([-np.log10(1 - share) for share in _PERCENTILES.values()], _PERCENTILES)
-    axes.set(yscale="log", xlim=(0, 3), ylabel="ms")
+    axes.set_yscale("symlog", linthresh=_LINEAR_UNDER_MS, linscale=0.6)  # Loop delay is often 0.
+    highest_ms = max(axes.dataLim.ymax, 1)
+    axes.set(xlim=(0, 3), ylim=(-0.005, 10 ** np.ceil(np.log10(highest_ms))), ylabel="ms")
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    low, high = axes.get_ylim()
-    axes.set_ylim(10 ** np.floor(np.log10(low)), 10 ** np.ceil(np.log10(high)))
-    axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 def phases(axes: Axes, parts: Mapping[str, Summary]) -> None:
@@ -40,7 +39,7 @@ def phases(axes: Axes, parts: Mapping[str, Summary]) -> None:
     names = [_PHASE_NAMES.get(name) or printable(name)[:20].capitalize() for name in parts]
     bars = axes.barh(range(len(parts)), medians, 0.6, medians.cumsum() - medians, tick_label=names)
     axes.bar_label(bars, [f"{ms:.0f}" if ms >= 100 else f"{ms:.3g}" for ms in medians], padding=4)
-    axes.set(xlabel="ms", xlim=(0, max(medians.sum(), _LOWEST_MS) * 1.15))
+    axes.set(xlabel="ms", xlim=(0, max(medians.sum(), 0.01) * 1.15))
     axes.invert_yaxis()
     axes.grid(visible=False, axis="y")
 

@@ -1,0 +1,114 @@
+"""The pytest plugin. Every pytest run loads this file, so the rig is imported only by fixtures."""
+
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from mqrig.errors import MqrigError, UsageError
+from mqrig.plugin import options, reporting
+
+if TYPE_CHECKING:
+    from mqrig.boards.base import Board
+    from mqrig.brokers.choice import Broker
+    from mqrig.plugin.harness import Harness
+    from mqrig.rig import Rig
+
+_HARNESS = pytest.StashKey["Harness"]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.declare(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "mqrig(app=None, tls=False, wait=True, **settings): how the rig starts this test's app",
+    )
+
+
+def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
+    if any("mqrig_session" in getattr(item, "fixturenames", ()) for item in items):
+        return [options.read(config).summary()]
+    return []
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed and call.excinfo and (harness := item.stash.get(_HARNESS, None)):
+        reporting.explain(item, report, call.excinfo.value, harness.log)
+    return report
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    reporting.show_figures(terminalreporter)
+
+
+@pytest.fixture(scope="session")
+def mqrig_session(request: pytest.FixtureRequest) -> Iterator["Rig"]:
+    """The broker and the board, held for the whole run. Tests use `rig`."""
+    from mqrig.plugin.session import make_rig
+
+    record = request.getfixturevalue("record_testsuite_property")
+    with ExitStack() as stack:
+        with _in_one_line():
+            try:
+                rig = stack.enter_context(make_rig(options.read(request.config)))
+            except UsageError as error:
+                pytest.exit(f"mqrig: {error}", error.exit_code)
+        for part, facts in (("board", rig.board.describe()), ("broker", rig.broker.describe())):
+            for name, fact in facts.items():
+                record(f"mqrig.{part}.{name}", fact)
+        yield rig
+
+
+@pytest.fixture
+def _mqrig_harness(request: pytest.FixtureRequest, mqrig_session: "Rig") -> Iterator["Harness"]:
+    from mqrig.plugin.session import lend
+
+    with lend(mqrig_session, request.node) as harness:
+        request.node.stash[_HARNESS] = harness
+        yield harness
+
+
+@pytest.fixture
+def broker(mqrig_session: "Rig") -> "Broker":
+    """The broker. `broker.address` has its host, port and login."""
+    return mqrig_session.broker
+
+
+@pytest.fixture
+def board(request: pytest.FixtureRequest, _mqrig_harness: "Harness") -> "Board":
+    """The board: its log, reset and power, and on the virtual one pins and sensors."""
+    # With `rig`, the start waits, so that an override of this fixture can wire the board first.
+    if "rig" not in request.fixturenames:
+        _start(request, _mqrig_harness)
+    return _mqrig_harness.board
+
+
+@pytest.fixture
+def rig(request: pytest.FixtureRequest, _mqrig_harness: "Harness", board: "Board") -> "Harness":
+    """Your app, freshly booted and online, with waits, faults and measurements."""
+    _start(request, _mqrig_harness)
+    return _mqrig_harness
+
+
+def _start(request: pytest.FixtureRequest, harness: "Harness") -> None:
+    arguments: dict[str, Any] = {}
+    for marker in reversed(list(request.node.iter_markers("mqrig"))):
+        arguments |= dict(zip(["app"], marker.args, strict=False)) | dict(marker.kwargs)
+    with _in_one_line():
+        harness.start(**arguments)
+
+
+@contextmanager
+def _in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except MqrigError as error:
+        raise pytest.fail.Exception(f"mqrig: {error}", pytrace=False) from None

@@ -1,0 +1,63 @@
+"""The plugin's options: from the command line, else the environment, else pytest's settings."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+_OPTIONS = {
+    "port": ("PORT", "a serial device or any pyserial URL; default: the virtual board"),
+    "app": ("PATH", "a file, or a folder with a main.py; default: main.py"),
+    "config": ("FILE", "settings; default: node.toml"),
+    "broker": ("URL", "a broker's URL, or rabbitmq; default: a private Mosquitto"),
+    "prefix": ("TOPIC", "the topic prefix; default on your own broker: a unique one"),
+}
+_DEFAULT_FILES = {"app": "main.py", "config": "node.toml"}
+
+
+@dataclass(frozen=True)
+class Options:
+    port: str | None
+    app: Path | None
+    config: Path | None
+    broker: str | None = field(repr=False)
+    prefix: str | None
+    workers: int
+
+    def summary(self) -> str:
+        board = self.port or "the virtual board"
+        return f"mqrig: {self.app or 'the default app'} on {board}"
+
+
+def declare(parser: pytest.Parser) -> None:
+    group = parser.getgroup("mqrig", "MQTT devices (mqrig)")
+    for name, (metavar, text) in _OPTIONS.items():
+        group.addoption(f"--mqrig-{name}", metavar=metavar, help=f"{text} [MQRIG_{name.upper()}]")
+    for name in _DEFAULT_FILES:
+        parser.addini(f"mqrig_{name}", f"as --mqrig-{name}, relative to this file")
+
+
+def read(config: pytest.Config) -> Options:
+    return Options(
+        port=_given(config, "port"),
+        app=_file(config, "app"),
+        config=_file(config, "config"),
+        broker=_given(config, "broker"),
+        prefix=_given(config, "prefix"),
+        workers=getattr(config, "workerinput", {}).get("workercount", 1),
+    )
+
+
+def _given(config: pytest.Config, name: str) -> str | None:
+    return config.getoption(f"mqrig_{name}") or os.environ.get(f"MQRIG_{name.upper()}") or None
+
+
+def _file(config: pytest.Config, name: str) -> Path | None:
+    here = config.invocation_params.dir
+    if given := _given(config, name):
+        return here / Path(given).expanduser()
+    if in_settings := config.getini(f"mqrig_{name}"):
+        return (config.inipath.parent if config.inipath else here) / str(in_settings)
+    candidates = (folder / _DEFAULT_FILES[name] for folder in (here, config.rootpath))
+    return next((path for path in candidates if path.is_file()), None)
