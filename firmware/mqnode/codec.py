@@ -1,0 +1,130 @@
+"""The unmodified `umqtt.simple` as a codec, kept off the network.
+
+Its calls write a request and then wait for the answer. Here writes collect in memory and the
+wait raises, which leaves just the encoding.
+"""
+
+from io import BytesIO
+
+from micropython import const
+from umqtt.simple import MQTTClient
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_NO_SERVER = "0.0.0.0"  # Numeric, so that the look-up in `connect` returns at once.
+_KEPT_BYTES = const(2048)
+
+
+class _Encoded(Exception):
+    pass
+
+
+def _stop(*_: object) -> None:
+    raise _Encoded
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+class _Wire:
+    """What umqtt takes for its socket."""
+
+    def __init__(self, output: BytesIO) -> None:
+        self.write: Any = output.write
+        self.read: Any = _stop
+        self.connect = self.close = self.setblocking = self.settimeout = _ignore
+
+
+class _Connector(MQTTClient):
+    """`connect` makes a socket of its own; this closes it and keeps the wire."""
+
+    wire: _Wire
+
+    @property
+    def sock(self) -> "Any":
+        return self.wire
+
+    @sock.setter
+    def sock(self, made: "Any") -> None:
+        if made:
+            made.close()
+
+
+class Codec:
+    """Packets collect until `take`. One that an exception cuts short is overwritten."""
+
+    def __init__(self) -> None:
+        self.pending = 0
+        self._client: Any = MQTTClient(b"", _NO_SERVER)
+        self._client.set_callback(self._received)
+        self._message = (b"", b"")
+        self._renew()
+
+    def take(self) -> bytes:
+        self._output.seek(0)
+        packets: bytes = self._output.read(self.pending)
+        if self.pending > _KEPT_BYTES:
+            self._renew()
+        self.pending = 0
+        return packets
+
+    def connect(self, client_id: str, login: "Any", keepalive_s: int, will: "Any") -> None:
+        """`login` is (user, password) or None, and `will` is (topic, payload); all bytes."""
+        user, password = login or (None, None)
+        client = _Connector(client_id.encode(), _NO_SERVER, 0, user, password, keepalive_s)
+        client.wire = self._client.sock
+        client.set_last_will(will[0], will[1], True, 1)
+        self._encode(client.connect, ())
+
+    def publish(self, topic: bytes, payload: bytes, retain: bool, packet_id: int) -> None:
+        """At QoS 1 if there is a packet id."""
+        self._client.pid = packet_id - 1
+        self._encode(self._client.publish, (topic, payload, retain, 1 if packet_id else 0))
+
+    def subscribe(self, topic: bytes, qos: int, packet_id: int) -> None:
+        start, size = self.pending, len(topic) + 5
+        self._client.pid = packet_id - 1
+        self._encode(self._client.subscribe, (topic, qos))
+        if size > 127:  # Before 1.8, umqtt writes this length as one byte.
+            self._output.seek(self.pending - size)
+            body = self._output.read(size)
+            self.pending = start
+            self.append(bytes((0x82, size & 0x7F | 0x80, size >> 7)) + body)
+
+    def ping(self) -> None:
+        self._encode(self._client.ping, ())
+
+    def disconnect(self) -> None:
+        self._encode(self._client.disconnect, ())
+
+    def append(self, packet: bytes) -> None:
+        self._encode(self._output.write, (packet,))
+
+    def decode(self, packet: bytes) -> tuple[bytes, bytes]:
+        """The topic and payload of a whole PUBLISH. Its PUBACK, if any, is added to the output."""
+        wire = self._client.sock
+        wire.read = BytesIO(packet).read
+        try:
+            self._encode(self._client.wait_msg, ())
+        finally:
+            wire.read = _stop
+        message, self._message = self._message, (b"", b"")
+        return message
+
+    def _received(self, topic: bytes, payload: bytes) -> None:
+        self._message = (topic, payload)
+
+    def _encode(self, call: "Any", arguments: "Any") -> None:
+        self._output.seek(self.pending)
+        try:
+            call(*arguments)
+        except _Encoded:
+            pass
+        self.pending = self._output.tell()
+
+    def _renew(self) -> None:
+        self._output = BytesIO()
+        self._client.sock = _Wire(self._output)

@@ -1,0 +1,80 @@
+"""Disturbs the node on the rig's request. Never loaded unless the rig deployed it for a test."""
+
+import json
+import time
+
+import machine
+
+from mqnode import farewell, log
+from mqnode.uptime import uptime_ms
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from mqnode.node import Node
+    from mqnode.schedule import Task
+
+
+class Control:
+    def __init__(self, node: "Node") -> None:
+        self._node = node
+        self._stalls: Task | None = None
+
+    def handle(self, payload: bytes) -> bytes:
+        """Returns the answer, which goes out before the act."""
+        answer: dict[str, object] = {"id": None}
+        try:
+            request = json.loads(payload)
+            answer["id"] = request.get("id")
+            act = getattr(self, "do_" + request["do"])
+        except (ValueError, AttributeError, KeyError, TypeError):
+            answer["error"] = "unknown request"
+        else:
+            answer["ok"] = True
+
+            def control() -> None:
+                act(request)
+
+            self._node.after(0, control)
+        return json.dumps(answer).encode()
+
+    def do_reconnect(self, request: "Any") -> None:
+        link = self._node.link
+        farewell.disconnect(self._node, uptime_ms() + 2000)
+        link.close("waiting")
+        link.retry_in(0)
+        if request.get("wifi") and link.wifi:
+            link.wifi.station.active(False)
+
+    def do_drop_wifi(self, request: "Any") -> None:
+        link, duration_ms = self._node.link, request["ms"]
+        assert link.wifi, "the settings have no Wi-Fi"
+        link.wifi.leave()
+        link.close("waiting")
+        link.retry_in(duration_ms)
+        log.warn("offline: Wi-Fi was dropped by the rig; retry in %d ms" % duration_ms)
+
+    def do_stall(self, request: "Any") -> None:
+        def stall() -> None:
+            time.sleep_ms(request["ms"])
+
+        if self._stalls:
+            self._stalls.cancel()
+        if request["ms"]:
+            self._stalls = self._node.schedule.add(stall, 0, request.get("every_ms") or 0)
+
+    def do_power_save(self, request: "Any") -> None:
+        assert self._node.link.wifi, "the settings have no Wi-Fi"
+        self._node.link.wifi.set_power_save(bool(request["on"]))
+
+    def do_nodelay(self, request: "Any") -> None:
+        if self._node.link.session:
+            self._node.link.session.transport.set_nodelay(request["on"])
+
+    def do_stop(self, _request: "Any") -> None:
+        self._node.stop()
+
+    def do_reset(self, _request: "Any") -> None:
+        time.sleep_ms(100)  # Lets the answer leave the radio.
+        machine.reset()

@@ -1,0 +1,50 @@
+"""After the app crashes: tell the broker why, wait longer each time, and reset."""
+
+import gc
+import time
+
+import machine
+from micropython import const
+
+from mqnode import carry, explain, farewell, log
+from mqnode.node import Node
+from mqnode.uptime import uptime_ms
+
+_MAX_WAIT_MS = const(300_000)
+_HEALTHY_MS = const(600_000)
+
+
+def restart(error: Exception, nodes: list[Node]) -> None:
+    gc.collect()
+    reason = explain.exception(error)[:300]
+    crashes = 1 + ((carry.get("crashes") or 0) if uptime_ms() < _HEALTHY_MS else 0)
+    wait_ms = min(500 << min(crashes, 10), _MAX_WAIT_MS)
+    restart_ms = uptime_ms() + wait_ms
+    carry.put("crashes", crashes)
+    log.error("app crashed: %s; restart in %d ms" % (reason, wait_ms))
+    try:
+        _report(reason, nodes, wait_ms)
+    except Exception as failure:
+        log.error("cannot report the crash: " + explain.exception(failure))
+    carry.put("crash", reason)
+    for node in nodes:
+        node.watchdog.relax()
+    while uptime_ms() < restart_ms:
+        time.sleep_ms(100)
+    machine.reset()
+
+
+def _report(reason: str, nodes: list[Node], wait_ms: int) -> None:
+    """An app that always crashes before it connects would otherwise never be heard of."""
+    crash_line = log.total - 1
+    settings = nodes[-1].settings if nodes else None
+    for node in nodes:
+        node.stop(connect=False)
+    messenger = Node(settings)
+    messenger.reporter.status = b"offline"
+    messenger.reporter.extra_info.update(crash=reason, next_due_s=wait_ms // 1000)
+    deadline_ms = uptime_ms() + 1000 * messenger.settings["loop"]["awake_budget_s"]
+    farewell.drain(messenger, deadline_ms, attempts=1)
+    messenger.reporter.logs_sent = crash_line
+    messenger.reporter.request("log")
+    messenger.stop(connect=False)

@@ -1,0 +1,99 @@
+"""Failures in plain words. Loaded only once something has gone wrong."""
+
+import errno
+import sys
+from io import StringIO
+
+from mqnode.framer import LinkError
+
+_REFUSALS = (
+    "it does not speak MQTT 3.1.1",
+    "it does not accept this client id",
+    "its service is unavailable",
+    "wrong user name or password",
+    "not authorized; check the user name and password",
+)
+_WIFI_STATES = {
+    201: "no such network; check the name, and that it has 2.4 GHz",
+    202: "wrong password",
+    210: "the network's security does not match; is the password missing?",
+    211: "the network's security does not match; is it open?",
+    212: "the signal is too weak",
+}
+_TLS_ERRORS = {
+    -0x7200: "the answer is not TLS; is this a TLS port?",
+    -0x7780: "the broker refused the handshake; does it want a client certificate?",
+    -0x7F00: "not enough memory",
+}
+_CERTIFICATE_FAULTS = (
+    ("trusted CA", "is not signed by a root on this board; check `ca`"),
+    ("Common Name", "is for another host name"),
+    ("expired", "has expired, by the board's clock"),
+    ("future", "is not valid yet, by the board's clock; is the time server reachable?"),
+)
+
+
+def refusal(code: int) -> str:
+    reason = _REFUSALS[code - 1] if code <= len(_REFUSALS) else "code %d" % code
+    return "the broker refused the connection: " + reason
+
+
+def wifi_timeout(status: int) -> str:
+    # A wrong password often leaves the driver "connecting" for ever.
+    return _WIFI_STATES.get(status, "not let in; wrong password, or no address from DHCP")
+
+
+def link_failure(phase: str, error: Exception, tls: bool) -> str:
+    if isinstance(error, LinkError):
+        return str(error)
+    if isinstance(error, UnicodeError):
+        return "the broker sent a topic that is not UTF-8"
+    if isinstance(error, ValueError) and phase == "tls":
+        faults = [words for mark, words in _CERTIFICATE_FAULTS if mark in str(error)]
+        return "the broker's certificate " + " and ".join(faults) if faults else str(error)
+    if closed_by_peer(error):
+        return _closed(phase, tls)
+    if isinstance(error, OSError):
+        return _socket_failure(error)
+    return exception(error)
+
+
+def closed_by_peer(error: Exception) -> bool:
+    codes = (errno.ECONNRESET, errno.ECONNREFUSED, errno.ENOTCONN, 32, -0x7280)  # EPIPE, TLS EOF
+    return isinstance(error, EOFError) or (isinstance(error, OSError) and error.errno in codes)
+
+
+def exception(error: BaseException) -> str:
+    """The exception and its innermost frames, on one line."""
+    trace = StringIO()
+    sys.print_exception(error, trace)
+    frames = [
+        line[8:].replace('", line ', ":").replace(", in ", " in ").split("/")[-1]
+        for line in trace.getvalue().split("\n")
+        if line.startswith('  File "') and "mqnode/l" not in line
+    ]
+    frames.reverse()
+    return "%s: %s (%s)" % (type(error).__name__, str(error)[:160], " < ".join(frames[:4]))
+
+
+def _closed(phase: str, tls: bool) -> str:
+    if phase == "tcp":
+        return "connection refused; is the broker running on that port?"
+    if phase == "tls":
+        hint = "; is this a TLS port, and does it want a client certificate?"
+    elif phase == "mqtt":
+        hint = "; does it want a client certificate?" if tls else "; does it want TLS?"
+    else:
+        hint = ""
+    return "the broker closed the connection" + hint
+
+
+def _socket_failure(error: OSError) -> str:
+    code = error.errno
+    if code in (errno.ECONNABORTED, errno.EHOSTUNREACH):
+        return "no route to the broker"
+    if code == errno.ETIMEDOUT:
+        return "no answer"
+    if code in (errno.ENOMEM, errno.ENOBUFS):
+        return "not enough memory"
+    return _TLS_ERRORS.get(code or 0) or str(error)

@@ -1,0 +1,43 @@
+"""Times the gaps in which a message could lie unread, and names who held the loop."""
+
+from time import ticks_add, ticks_diff, ticks_us
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from _mpy_shed.time_mp import _TicksUs
+
+    from mqnode.recording import Recording
+
+
+class Gaps:
+    def __init__(self) -> None:
+        self.read_at = self._empty_at = ticks_us()
+        self.last_us = self.longest_us = 0
+        self.last_task = self.longest_task = self._holder = "mqnode"
+        self.recording: Recording | None = None
+        self._held_us = self._holder_us = 0
+
+    def held(self, name: str, since: "_TicksUs") -> int:
+        """`name` had the loop from the tick `since` until now. Returns for how long."""
+        spent_us = ticks_diff(ticks_us(), since)
+        self._held_us += spent_us
+        if spent_us > self._holder_us:
+            self._holder, self._holder_us = name, spent_us
+        return spent_us
+
+    def listened(self, since: "_TicksUs") -> None:
+        """A wait that a packet would have ended is no gap."""
+        self._empty_at = ticks_add(self._empty_at, ticks_diff(ticks_us(), since))
+
+    def read(self, emptied: bool) -> None:
+        """The socket was just read. The gap ends if that left it empty."""
+        self.read_at = now = ticks_us()
+        self.last_us = gap_us = ticks_diff(now, self._empty_at)
+        self.last_task = task = self._holder if 2 * self._held_us > gap_us else "mqnode"
+        if emptied:
+            self._empty_at = now
+            self._held_us = self._holder_us = 0
+            if gap_us > self.longest_us:
+                self.longest_us, self.longest_task = gap_us, task
+            if self.recording:
+                self.recording.add_gap(gap_us, task)

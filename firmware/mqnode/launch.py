@@ -1,0 +1,44 @@
+"""Runs the app, and restarts the board with back-off if it crashes."""
+
+import sys
+
+from mqnode import carry
+from mqnode.node import Node
+
+
+def launch(app_path: str) -> None:
+    """Returns to the REPL when the app ends or is interrupted."""
+    nodes: list[Node] = []
+
+    def adopt(node: Node) -> None:
+        nodes.append(node)
+        node.watchdog.arm()
+        if carry.get("crash"):  # The node has read it; the next boot has its own story.
+            carry.put("crash", None)
+
+    Node.created = adopt
+    try:
+        try:
+            _execute(app_path)
+        except Exception as error:
+            from mqnode.crash import restart
+
+            sys.print_exception(error)
+            restart(error, nodes)
+        for node in nodes:
+            node.stop()
+    except (KeyboardInterrupt, SystemExit):
+        for node in nodes:
+            node.stop(connect=False)
+    finally:
+        Node.created = None
+        for node in nodes:
+            node.watchdog.relax()
+
+
+def _execute(app_path: str) -> None:
+    names = __import__("__main__").__dict__  # So that the REPL has the app's variables.
+    names["__file__"] = app_path
+    with open(app_path) as file:
+        code = compile(file.read(), app_path, "exec")
+    exec(code, names)

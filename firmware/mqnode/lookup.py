@@ -1,0 +1,48 @@
+"""Name lookup that does not hold the loop: the system's resolver, in a short-lived thread."""
+
+import _thread
+import socket
+
+from micropython import const
+
+from mqnode.uptime import uptime_ms
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Generator
+    from typing import Any
+
+_PATIENCE_MS = const(1000)
+
+
+class Lookup:
+    def __init__(self, host: str, port: int) -> None:
+        self.address: Any = None
+        self._host = host
+        self._port = port
+        self._running = False
+
+    def resolve(self) -> "Generator[None]":
+        """Sets `address`. If the name server is slow or silent, the last one found stays."""
+        started_ms = uptime_ms()
+        if self._host.replace(".", "").isdigit():
+            self._ask()
+        elif not self._running:
+            self._running = True
+            try:
+                _thread.start_new_thread(self._ask, ())
+            except Exception:
+                self._running = False
+                raise
+        while self._running and not (self.address and uptime_ms() - started_ms > _PATIENCE_MS):
+            yield
+        if not self.address:
+            raise OSError("cannot find %s; check the name and the name server" % self._host)
+
+    def _ask(self) -> None:
+        try:
+            self.address = socket.getaddrinfo(self._host, self._port, socket.AF_INET)[0][-1]
+        except OSError:
+            pass
+        finally:
+            self._running = False

@@ -1,0 +1,66 @@
+"""Runs functions at their times: no drift, and no burst after a stall."""
+
+from heapq import heapify, heappop, heappush
+from time import ticks_add, ticks_diff, ticks_ms
+
+from micropython import const
+
+from mqnode.uptime import uptime_ms
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+_LONGEST_WAIT_MS = const(3_600_000)  # Keeps both the ticks and `uptime_ms` within their range.
+
+
+class Task:
+    def __init__(self, schedule: "Schedule", function: "Callable[[], object]", period_ms: int):
+        self._schedule = schedule
+        self.function = function
+        self.period_ms = period_ms
+
+    def cancel(self) -> None:
+        self._schedule.remove(self)
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self.skipped = 0
+        self.late_ms = 0
+        self._heap: list[tuple[int, int, Task]] = []
+        self._added = 0
+        self._wake = ticks_ms()
+
+    def add(self, function: "Callable[[], object]", delay_ms: int, period_ms: int = 0) -> Task:
+        task = Task(self, function, period_ms)
+        self._push(uptime_ms() + delay_ms, task)
+        self._wake = ticks_ms()
+        return task
+
+    def remove(self, task: Task) -> None:
+        self._heap = [entry for entry in self._heap if entry[2] is not task]
+        heapify(self._heap)
+
+    def wait_ms(self) -> int:
+        """Until something may be due. Works on ticks, which never allocate."""
+        return ticks_diff(self._wake, ticks_ms())
+
+    def run_due(self, run: "Callable[[Callable[[], object]], None]") -> None:
+        """Hand each function that is due now to `run`, once."""
+        started_ms, newest = uptime_ms(), self._added
+        while self._heap and self._heap[0][0] <= started_ms and self._heap[0][1] <= newest:
+            due_ms, _, task = heappop(self._heap)
+            self.late_ms = uptime_ms() - due_ms
+            if task.period_ms:
+                missed = self.late_ms // task.period_ms
+                self.skipped += missed
+                self._push(due_ms + (missed + 1) * task.period_ms, task)
+            run(task.function)
+        now = ticks_ms()
+        wait_ms = self._heap[0][0] - uptime_ms() if self._heap else _LONGEST_WAIT_MS
+        self._wake = ticks_add(now, max(0, min(wait_ms, _LONGEST_WAIT_MS)))
+
+    def _push(self, due_ms: int, task: Task) -> None:
+        self._added += 1  # Breaks ties in order of arrival.
+        heappush(self._heap, (due_ms, self._added, task))

@@ -1,0 +1,72 @@
+"""The app's own publishes, in RAM until the broker has them."""
+
+from micropython import const
+
+from mqnode import log
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from mqnode.session import Session
+
+    Message = tuple[bytes, bytes, int, bool]
+
+MAX_BYTES = const(32768)
+_OVERHEAD_BYTES = const(64)
+_MAX_HANGUPS = const(5)
+
+
+class SendQueue:
+    def __init__(self) -> None:
+        self.dropped = 0
+        self.waiting: list[Message] = []
+        self._flying: list[Message] = []
+        self._bytes = self._hangups = 0
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self._flying)
+
+    def add(self, message: "Message") -> None:
+        if len(message[1]) > MAX_BYTES:
+            raise ValueError("a payload has at most %d bytes" % MAX_BYTES)
+        self._bytes += _size(message)
+        while self._bytes > MAX_BYTES and self.waiting:
+            self._drop("the publish queue is full")
+        self.waiting.append(message)
+
+    def send_next(self, session: "Session") -> bool:
+        if not (self.waiting and session.has_room(self.waiting[0][2])):
+            return False
+        topic, payload, qos, retain = message = self.waiting.pop(0)
+        if qos:
+            self._flying.append(message)
+            session.publish(topic, payload, 1, retain, (self._acknowledged, message))
+        else:
+            self._bytes -= _size(message)
+            session.publish(topic, payload, 0, retain)
+        return True
+
+    def rewind(self, hung_up: bool) -> None:
+        """The connection ended: what was in flight goes first on the next."""
+        suspect = hung_up and bool(self._flying)
+        self.waiting, self._flying = self._flying + self.waiting, []
+        self._hangups += suspect
+        # Some brokers answer a forbidden topic by hanging up, which would go on for ever.
+        if suspect and self._hangups >= _MAX_HANGUPS:
+            self._hangups = 0
+            self._drop("the broker hangs up at it")
+
+    def _acknowledged(self, message: "Message") -> None:
+        self._flying.remove(message)
+        self._bytes -= _size(message)
+        self._hangups = 0
+
+    def _drop(self, reason: str) -> None:
+        message = self.waiting.pop(0)
+        self._bytes -= _size(message)
+        self.dropped += 1
+        if log.due(reason):
+            log.warn("dropped a message to %s: %s" % (message[0].decode(), reason))
+
+
+def _size(message: "Message") -> int:
+    return len(message[0]) + len(message[1]) + _OVERHEAD_BYTES
