@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import os
+import re
 import tomllib
 from ipaddress import IPv4Address, IPv4Interface
 from pathlib import Path
@@ -24,6 +25,7 @@ from pydantic_core import ErrorDetails
 
 from mqrig.address import BrokerAddress
 from mqrig.errors import UsageError
+from mqrig.text import printable
 
 DEFAULT_FILE = Path("node.toml")
 MAX_FILE_BYTES = 64 * 1024
@@ -33,6 +35,11 @@ _REMEDIES = {
     "string_type": "must be text; put it in double quotes",
     "int_type": "must be a whole number, without quotes",
     "bool_type": "must be true or false, without quotes",
+    "greater_than_equal": "too small; use {ge} or more",
+    "less_than_equal": "too large; use {le} or less",
+    "literal_error": "use {expected}",
+    "ip_v4_address": 'write an address such as "192.168.1.1"',
+    "ip_v4_interface": 'write an address and its network\'s size, such as "192.168.1.50/24"',
     "model_type": "must be a section, with its name in [brackets]",
     "string_pattern_mismatch": "use 1 to 64 letters, digits, - or _ (RabbitMQ reads a dot as /)",
 }
@@ -41,9 +48,12 @@ _REMEDIES = {
 def _existing_file(value: object, info: ValidationInfo) -> object:
     if not isinstance(value, str | Path):
         raise ValueError("must be a file name in double quotes")
-    path = Path((info.context or {}).get("folder", ""), Path(value).expanduser())
-    if not path.is_file():
-        raise ValueError(f"there is no file {path}; paths are relative to the settings file")
+    if len(str(value)) > 1024 or "-----" in str(value):  # It may be a private key: do not quote it.
+        raise ValueError("must be the name of a file, not its content; save that to a file")
+    path = Path((info.context or {}).get("folder", ""), os.path.expanduser(value))
+    if not os.path.isfile(path):
+        where = "paths are relative to the settings file"
+        raise ValueError(f"there is no file {printable(str(path))}; {where}")
     return path.absolute()
 
 
@@ -61,9 +71,8 @@ def _prefix(value: str) -> str:
 
 def _server(value: str) -> str:
     host, colon, port = value.partition(":")
-    if set(host) & set("/ ") or (
-        colon and not (host and port.isdecimal() and 0 < int(port) < 2**16)
-    ):
+    port_fits = re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) < 2**16
+    if not re.fullmatch(r"[A-Za-z0-9._-]*", host) or (colon and not (host and port_fits)):
         raise ValueError('write a host or host:port, or "" for no time server')
     return value
 
@@ -121,6 +130,8 @@ class Broker(Section):
     keepalive_s: Annotated[int, Field(ge=1, le=65535)] = 30
     max_message_bytes: Annotated[int, Field(ge=512, le=1024 * 1024)] = 4096
     max_inflight: Annotated[int, Field(ge=1, le=1000)] = 16
+    retry_min_ms: Annotated[int, Field(ge=10, le=600_000)] = 500
+    retry_max_ms: Annotated[int, Field(ge=10, le=600_000)] = 20_000
 
     @field_validator("url")
     @classmethod
@@ -144,18 +155,45 @@ class Broker(Section):
 
     @property
     def address(self) -> BrokerAddress | None:
-        return self.with_login(BrokerAddress.parse(self.url)) if self.url else None
+        if self.url is None:
+            return None
+        return self._with_certificates(self._with_login(BrokerAddress.parse(self.url)))
 
-    def with_login(self, address: BrokerAddress) -> BrokerAddress:
+    def complete(self, address: BrokerAddress) -> BrokerAddress:
+        """Add what may go to this address.
+
+        The login goes only to the file's own host, and not in the clear if it uses TLS there.
+        A file that names no host gives it to this machine, or to a URL that names the same user.
+        """
+        own = self.address
+        if own is None:
+            trusted = address.is_loopback or address.username is not None
+        else:
+            trusted = own.host == address.host and (address.tls or not own.tls)
+        if address.tls and (own is None or trusted):
+            address = self._with_certificates(address)
+        if trusted and address.username in (None, (own or self).username):
+            return (
+                _log_in(address, own.username, own.password) if own else self._with_login(address)
+            )
+        variable = os.environ.get(_PASSWORD_VARIABLES["broker"])
+        return _log_in(address, None, variable) if address.username else address
+
+    def _with_login(self, address: BrokerAddress) -> BrokerAddress:
         password = self.password.get_secret_value() if self.password else None
-        return dataclasses.replace(
-            address,
-            username=address.username or self.username or None,
-            password=address.password or password,
-            ca=tuple(self.ca),
-            cert=self.cert,
-            key=self.key,
-        )
+        return _log_in(address, self.username, password)
+
+    def _with_certificates(self, address: BrokerAddress) -> BrokerAddress:
+        return dataclasses.replace(address, ca=tuple(self.ca), cert=self.cert, key=self.key)
+
+
+def _log_in(address: BrokerAddress, username: str | None, password: str | None) -> BrokerAddress:
+    """What the URL itself holds comes first."""
+    return dataclasses.replace(
+        address,
+        username=address.username or username or None,
+        password=address.password or password or None,
+    )
 
 
 class Time(Section):
@@ -165,7 +203,7 @@ class Time(Section):
 
 class Outbox(Section):
     max_bytes: Annotated[int, Field(ge=0, le=8 * 1024 * 1024)] = 512 * 1024
-    flush_s: Annotated[int, Field(ge=1, le=86400)] = 60
+    flush_s: Annotated[int, Field(ge=1, le=86400)] = 30
 
 
 class Loop(Section):
@@ -186,28 +224,14 @@ class Settings(Section):
     loop: Loop = Loop()
 
     def broker_address(self, url: str | None) -> BrokerAddress | None:
-        """The broker that `--broker` names, else the file's.
-
-        The file's login goes only to the file's host, and not in the clear if it uses TLS there.
-        """
-        own = self.broker.address
+        """The broker that `--broker` names, else the file's."""
         if url is None:
-            return own
+            return self.broker.address
         try:
             address = BrokerAddress.parse(url)
         except ValueError as error:
             raise UsageError(f"--broker: {error}") from None
-        if own is None:
-            return self.broker.with_login(address)
-        if own.host == address.host and (address.tls or not own.tls):
-            login = {"username": own.username, "password": own.password}
-            return self.broker.with_login(address if address.username else _with(address, login))
-        password = address.password or os.environ.get(_PASSWORD_VARIABLES["broker"])
-        return _with(address, {"password": password}) if address.username else address
-
-
-def _with(address: BrokerAddress, changes: dict[str, Any]) -> BrokerAddress:
-    return dataclasses.replace(address, **changes)
+        return self.broker.complete(address)
 
 
 def load_settings(path: Path | None = None) -> Settings:
@@ -246,7 +270,7 @@ def _explain(error: ValidationError) -> str:
     # A misspelt key also leaves the right one missing: name the misspelling.
     first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     key = ".".join(part for part in first["loc"] if isinstance(part, str))
-    return f"{key}: {remedy(first)}"
+    return f"{printable(key)}: {remedy(first)}"
 
 
 def read_toml(file: Path, writer: str = "mqrig init") -> dict[str, Any]:
@@ -262,7 +286,7 @@ def read_toml(file: Path, writer: str = "mqrig init") -> dict[str, Any]:
         raise UsageError(f"{file}: not UTF-8 text; save it as UTF-8") from None
     except RecursionError:
         raise UsageError(f"{file}: nested too deeply to be a settings file") from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         form = "write key = \"text\" with straight quotes, or 'single' ones around a backslash"
         raise UsageError(f"{file}: {error}; {form}") from None
 
@@ -270,7 +294,9 @@ def read_toml(file: Path, writer: str = "mqrig init") -> dict[str, Any]:
 def remedy(problem: ErrorDetails) -> str:
     if problem["type"] == "extra_forbidden":
         return _unknown_key_remedy([str(part) for part in problem["loc"]])
-    return _REMEDIES.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
+    if wording := _REMEDIES.get(problem["type"]):
+        return wording.format_map(problem.get("ctx", {}))
+    return problem["msg"].removeprefix("Value error, ")
 
 
 def _unknown_key_remedy(location: list[str]) -> str:
@@ -281,6 +307,8 @@ def _unknown_key_remedy(location: list[str]) -> str:
     if homes:
         places = (f"under [{'.'.join(home)}]" if home else "above all sections" for home in homes)
         return f"in the wrong place; move it {' or '.join(places)}"
+    if name in ("host", "port", "tls") and section == ["broker"]:
+        return 'unknown key; it goes in the url, as in url = "mqtts://host:8883"'
     if close := difflib.get_close_matches(name.lower(), siblings, n=1):
         return f"unknown key; did you mean {close[0]}?"
     return f"unknown key; use one of {', '.join(siblings)}"

@@ -32,6 +32,7 @@ HOME = "mqrig"
 LAUNCHER = "main.py"
 DATA_DIR = "mqnode-data"
 RIG_DATA_DIR = "mqnode-test-data"
+_LOGIN_KEYS = ("username", "password", "ca", "cert", "key")
 
 _LAUNCHER_TEXT = """\
 # Written by mqrig {occasion}, and replaced at the next. The app is in {app}.
@@ -160,9 +161,7 @@ def _config(deployment: Deployment, certificates: Files) -> dict[str, Any]:
             "ca": [name for name in certificates if name.startswith("ca-")],
             "cert": "cert.der" if "cert.der" in certificates else None,
             "key": "key.der" if "key.der" in certificates else None,
-            **settings.broker.model_dump(
-                include={"keepalive_s", "max_message_bytes", "max_inflight"}
-            ),
+            **settings.broker.model_dump(exclude={"url", *_LOGIN_KEYS}),
         },
         **settings.model_dump(include={"time", "outbox", "loop"}),
     }
