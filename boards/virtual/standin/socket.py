@@ -167,7 +167,8 @@ class socket(io.IOBase):  # noqa: N801
 
     def write(self, data: "Any", first: int = 0x3FFFFFFF, second: int = -1) -> "int | None":
         """Takes a length, or an offset and a length, as every MicroPython stream does."""
-        start, size = (0, first) if second < 0 else (first, second)
+        start = 0 if second < 0 else first
+        size = first if second < 0 else second
         if not self._timeout_ms:
             return self._write_some(data, start, size)
         view, done = memoryview(data)[start:][:size], 0

@@ -4,7 +4,6 @@ Run as `python3 -m mqrig.tools.bootstrap FOLDER`. Uses the standard library alon
 """
 
 import importlib.util
-import os
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,15 @@ from mqrig.tools import debian
 _OLDEST_PYTHON = (3, 11)
 _SYSTEM_ROOTS = Path("/etc/ssl/certs/ca-certificates.crt")
 _TIMEOUT_S = 600
+# Debian's pip is patched to load the system's roots as it starts, whatever its options say.
+_RUN_DEBIAN_PIP = """
+import runpy, sys
+wheel, roots = sys.argv.pop(1), sys.argv.pop(1)
+sys.path.insert(0, wheel)
+from pip._vendor import certifi
+certifi.where = lambda: roots
+runpy.run_module("pip", run_name="__main__")
+"""
 
 
 def create(folder: Path) -> None:
@@ -31,15 +39,16 @@ def create(folder: Path) -> None:
 
 
 def _install_pip(python: Path) -> None:
-    """Debian's pip needs the system's root certificates, so it only fetches PyPI's pip."""
+    """Debian's pip only fetches PyPI's, which brings root certificates of its own."""
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch, "root")
         debian.unpack(["python3-pip-whl", "ca-certificates"], debian.native_architecture(), root)
         wheel = next(root.glob("usr/share/python-wheels/pip-*.whl"))
-        roots = {} if _SYSTEM_ROOTS.exists() else {"PIP_CERT": str(_bundle_roots(root))}
-        command = [python, wheel / "pip", "install", "--quiet", "--ignore-installed", "pip"]
+        roots = _SYSTEM_ROOTS if _SYSTEM_ROOTS.exists() else _bundle_roots(root)
+        pip = [str(python), "-c", _RUN_DEBIAN_PIP, str(wheel), str(roots)]
+        command = [*pip, "install", "--quiet", "--ignore-installed", "pip"]
         try:
-            subprocess.run(command, env={**roots, **os.environ}, timeout=_TIMEOUT_S, check=True)
+            subprocess.run(command, timeout=_TIMEOUT_S, check=True)
         except subprocess.SubprocessError:
             raise RigError("could not fetch pip; check the network, then try again") from None
 
