@@ -64,5 +64,9 @@ class Pacer:
                 self._sleep_until(self._sent_s[excess - 1] + _WINDOW_S)
             self._sent_s.extend([self._clock()] * messages)
 
+    def seconds_for(self, messages: int) -> float:
+        """How long the ceiling makes so many messages take."""
+        return messages / self._sent_s.maxlen * _WINDOW_S if self._sent_s.maxlen else 0
+
     def _sleep_until(self, moment_s: float) -> None:
         self._sleep(max(moment_s - self._clock(), 0))

@@ -12,3 +12,21 @@ def spreadsheet_cell(text: str) -> str:
     """Quote what a spreadsheet would run as a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def excerpt(text: str | bytes, width: int) -> str:
+    """`printable`, and no longer than `width`."""
+    shown = printable(text[: 4 * width + 1])
+    return shown if len(shown) <= width else f"{shown[: width - 1]}…"
+
+
+def duration(seconds: float) -> str:
+    """In the largest unit of which there are two or more."""
+    for unit, size_s in (("d", 86400), ("h", 3600), ("min", 60)):
+        if abs(seconds) >= 2 * size_s:
+            return f"{int(seconds / size_s)} {unit}"
+    return f"{int(seconds)} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -5,17 +5,19 @@ import tempfile
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from mqrig.address import BrokerAddress
 from mqrig.errors import UsageError
 
+MAX_FILE_BYTES = 4 * 1024 * 1024
 _PEM_MARK = b"-----BEGIN"
 
 
 def read_certificates(path: Path) -> list[x509.Certificate]:
-    content = path.read_bytes()
+    content = _read(path)
     try:
         if _PEM_MARK in content:
             return x509.load_pem_x509_certificates(content)
@@ -25,14 +27,14 @@ def read_certificates(path: Path) -> list[x509.Certificate]:
 
 
 def read_key(path: Path, encoding: Encoding) -> bytes:
-    content = path.read_bytes()
+    content = _read(path)
     is_pem = _PEM_MARK in content
     load = serialization.load_pem_private_key if is_pem else serialization.load_der_private_key
     try:
         key = load(content, password=None)
     except TypeError:
         raise UsageError(f"{path}: has a passphrase; remove it with `openssl pkey`") from None
-    except ValueError:
+    except (ValueError, UnsupportedAlgorithm):
         raise UsageError(f"{path}: holds no private key; give a PEM or DER file") from None
     return key.private_bytes(
         encoding, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
@@ -68,6 +70,17 @@ def verified_chain(connection: ssl.SSLSocket) -> list[x509.Certificate]:
 def common_name(certificate: x509.Certificate) -> str:
     names = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
     return str(names[0].value) if names else certificate.subject.rfc4514_string()
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}; give a PEM or DER file") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise UsageError(f"{path}: over {MAX_FILE_BYTES >> 20} MB, so not a certificate or key")
+    return content
 
 
 def _as_pem(certificates: list[x509.Certificate]) -> bytes:

@@ -46,7 +46,7 @@ class Mosquitto(PrivateBroker):
         self._program = program or programs.mosquitto()
         self._scratch = tempfile.TemporaryDirectory(prefix="mqrig-mosquitto-")
         self.folder = Path(self._scratch.name)
-        self._log_file = self.folder / "log"
+        self._log_file = self._write("log", "")
         self._process: subprocess.Popen[bytes] | None = None
         self._schemes = dict.fromkeys(["mqtt", *schemes])
         self._ports: dict[str, int] = {}
@@ -85,7 +85,7 @@ class Mosquitto(PrivateBroker):
         return self._process.pid
 
     def start(self) -> None:
-        if self._process:
+        if self._process and self._process.poll() is None:
             return
         first_start = not self._ports
         for _ in range(_PORT_ATTEMPTS):
@@ -121,6 +121,7 @@ class Mosquitto(PrivateBroker):
             if self.log().count(" running\n") > earlier_starts:
                 return True
             if time.monotonic() > deadline:
+                self.stop()
                 raise RigError(f"Mosquitto did not start in {_START_TIMEOUT_S} s")
             time.sleep(0.01)
         return False
