@@ -1,6 +1,7 @@
 """Where a broker is, and what it takes to get in."""
 
 import ipaddress
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -26,10 +27,15 @@ class BrokerAddress:
     @classmethod
     def parse(cls, url: str) -> Self:
         """Raises ValueError, which never quotes the URL: it may hold a password."""
+        url = url.strip()
         if "://" not in url:
             raise ValueError(f"the URL does not say whether to use TLS; {_FORM}")
+        if set(url.partition("://")[2].rpartition("@")[0]) & set("/?#[]"):
+            raise ValueError("in a URL's login write / ? # [ ] as %2F %3F %23 %5B %5D")
+        if not url.isprintable():
+            raise ValueError("the URL has an invisible character; type it again")
         try:
-            parts = urlsplit(url.strip())
+            parts = urlsplit(url)
             port = parts.port
             host = (parts.hostname or "").encode("idna").decode()
         except ValueError:
@@ -37,9 +43,9 @@ class BrokerAddress:
         scheme = _ALIASES.get(parts.scheme, parts.scheme)
         if scheme not in _DEFAULT_PORTS:
             raise ValueError(f"the URL is not an MQTT one; {_FORM}")
-        if parts.query or parts.fragment or "@" in parts.path:
-            raise ValueError("the URL has a stray /, ? or #; in a password write %2F, %3F or %23")
-        if not host or " " in host or port == 0:
+        if parts.query or parts.fragment:
+            raise ValueError(f"the URL has a stray ? or #; {_FORM}")
+        if not re.fullmatch(r"[\w.:%-]+", host) or port == 0:
             raise ValueError(f"the URL's host or port is not valid; {_FORM}")
         if scheme.startswith("mqtt") and parts.path.strip("/"):
             raise ValueError(f"an MQTT URL takes no path; {_FORM}")
