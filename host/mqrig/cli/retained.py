@@ -1,0 +1,199 @@
+"""`mqrig retained`"""
+
+import dataclasses
+import json
+import shlex
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from mqrig.address import BrokerAddress
+from mqrig.cli.options import BrokerUrl, Config
+from mqrig.cli.output import out
+from mqrig.cli.target import AsJson, Ca, Cert, Key, resolve
+from mqrig.errors import CheckFailed, UsageError
+from mqrig.retained import change, view
+from mqrig.retained.audit import ADVICE, audit, is_command
+from mqrig.retained.backup import Backup, new_backup_path
+from mqrig.retained.listing import Listing, check_listable, list_retained
+from mqrig.settings import Settings
+from mqrig.text import counted, printable
+
+command = Typer(
+    no_args_is_help=True,
+    help="List, audit, clear and restore a broker's retained messages.\n\n"
+    "Example: mqrig retained list 'devices/#' --broker mqtt://localhost",
+)
+
+_FILTER_HELP = "A topic filter. Quote it, since shells treat # as a comment."
+Filter = Annotated[
+    str | None, Argument(metavar="FILTER", help=f"{_FILTER_HELP} Default: all under the prefix.")
+]
+ListenS = Annotated[float, Option(min=0, max=3600, help="Note live messages for this long.")]
+Rate = Annotated[
+    int | None,
+    Option(min=1, max=100_000, help="Messages a second (default: 10 off this machine)."),
+]
+
+
+@command.command("list")
+def list_command(
+    topic_filter: Filter = None,
+    broker: BrokerUrl = None,
+    as_json: AsJson = False,
+    listen_s: ListenS = 1,
+    config: Config = None,
+    ca: Ca = None,
+    cert: Cert = None,
+    key: Key = None,
+) -> None:
+    """Show retained messages as a tree, with size and age.
+
+    Example: mqrig retained list 'devices/#' --broker mqtt://localhost
+    """
+    settings, address = resolve(broker, config, ca, cert, key)
+    listing = _list(settings, address, topic_filter, listen_s)
+    if as_json:
+        print(json.dumps({"format": 1, **view.as_json(listing, time.time())}))
+    else:
+        _show(listing)
+    _require_complete(listing)
+
+
+@command.command("audit")
+def audit_command(
+    topic_filter: Filter = None,
+    broker: BrokerUrl = None,
+    as_json: AsJson = False,
+    dead_after_days: Annotated[float, Option(min=0, help="Silent this long is dead.")] = 7,
+    listen_s: ListenS = 1,
+    config: Config = None,
+    ca: Ca = None,
+    cert: Cert = None,
+    key: Key = None,
+) -> None:
+    """Flag retained commands and readings, growing topics, and dead devices.
+
+    Example: mqrig retained audit '#' --broker mqtt://localhost
+    """
+    settings, address = resolve(broker, config, ca, cert, key)
+    listing = _list(settings, address, topic_filter, listen_s)
+    findings = audit(listing, time.time(), dead_after_days * 86400)
+    if as_json:
+        found = [{**dataclasses.asdict(each), "advice": ADVICE[each.kind]} for each in findings]
+        print(json.dumps({"format": 1, "complete": not listing.incomplete, "findings": found}))
+    else:
+        for kind, advice in ADVICE.items():
+            if group := [each for each in findings if each.kind == kind]:
+                out.print(f"{kind}: {advice}", style="bold")
+                _print(f"  {each.filter}  {each.detail}".rstrip() for each in group)
+        _print([f"{view.summary(listing)}: {counted(len(findings), 'finding')}"])
+    _require_complete(listing)
+    if findings:
+        example = f"mqrig retained clear {shlex.quote(findings[0].filter)}"
+        raise CheckFailed(f"mend the sender, then delete what it left, as in: {example}")
+
+
+@command.command("clear")
+def clear_command(
+    topic_filter: Annotated[str, Argument(metavar="FILTER", help=_FILTER_HELP)],
+    broker: BrokerUrl = None,
+    yes: Annotated[
+        bool, Option("--yes", help="Delete. Without it, only show what would go.")
+    ] = False,
+    backup: Annotated[
+        Path | None, Option(metavar="FILE", help="The backup (default: in your data folder).")
+    ] = None,
+    rate: Rate = None,
+    config: Config = None,
+    ca: Ca = None,
+    cert: Cert = None,
+    key: Key = None,
+) -> None:
+    """Save retained messages to a backup, then delete them.
+
+    Example: mqrig retained clear 'devices/old-node/#' --broker mqtt://localhost --yes
+    """
+    settings, address = resolve(broker, config, ca, cert, key)
+    backup = new_backup_path(backup)
+    listing = _list(settings, address, topic_filter)
+    _show(listing)
+    if not listing.stored:
+        _require_complete(listing)
+        return
+    if not yes:
+        if any(map(is_command, listing.stored)):
+            _print(["Devices that are online get an empty message on each cleared command topic."])
+        raise UsageError(f"nothing was deleted from {address}; add --yes to delete these")
+    outcome = change.clear(address, listing, backup, rate)
+    undo = f"mqrig retained restore {shlex.quote(str(backup))} --broker {address}"
+    _print([f"Deleted {counted(len(outcome.changed), 'message')}. To undo: {undo}"])
+    _require_done(outcome, "still retained")
+
+
+@command.command("restore")
+def restore_command(
+    file: Annotated[Path, Argument(metavar="FILE", help="A backup that `clear` saved.")],
+    broker: BrokerUrl = None,
+    force: Annotated[
+        bool, Option("--force", help="Also replace newer values, and command nodes that are up.")
+    ] = False,
+    rate: Rate = None,
+    config: Config = None,
+    ca: Ca = None,
+    cert: Cert = None,
+    key: Key = None,
+) -> None:
+    """Put back what `clear` deleted.
+
+    Example: mqrig retained restore backup.json --broker mqtt://localhost
+    """
+    backup = Backup.load(file)
+    settings, address = resolve(broker, config, ca, cert, key)
+    if broker is None and str(address) != backup.broker:
+        raise UsageError(f"{file} is from {backup.broker}, not {address}; choose with --broker")
+    check_listable(address, backup.filter, settings.prefix)
+    outcome = change.restore(address, backup, force, rate)
+    _print(f"Left out {topic}: {reason}" for topic, reason in outcome.skipped.items())
+    hint = "; --force restores the others too" if outcome.skipped else ""
+    _print(
+        [f"Restored {len(outcome.changed):,} of {counted(len(backup.messages), 'message')}{hint}"]
+    )
+    _require_done(outcome, "not restored")
+
+
+def _list(
+    settings: Settings, address: BrokerAddress, topic_filter: str | None, listen_s: float = 0
+) -> Listing:
+    chosen = f"{settings.prefix}/#" if topic_filter is None else topic_filter
+    check_listable(address, chosen, settings.prefix)
+    return list_retained(address, chosen, listen_s)
+
+
+def _show(listing: Listing) -> None:
+    if listing.stored or listing.live:
+        _print(view.tree_lines(listing, time.time()))
+    _print([view.summary(listing)])
+
+
+def _print(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(printable(line))
+
+
+def _require_complete(listing: Listing) -> None:
+    if listing.incomplete:
+        raise CheckFailed(f"the listing is incomplete: {listing.incomplete}")
+
+
+def _require_done(outcome: change.Outcome, state: str) -> None:
+    if outcome.failed:
+        raise CheckFailed(
+            f"{counted(len(outcome.failed), 'message')} {state}, such as {outcome.failed[0]};"
+            " the broker's access rules deny this login, or a device has published again"
+        )
+    if outcome.unverified:
+        raise CheckFailed(f"more may be left: {outcome.unverified}")

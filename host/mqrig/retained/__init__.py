@@ -1,0 +1,1 @@
+"""Lists, audits, clears and restores the messages that a broker retains."""
