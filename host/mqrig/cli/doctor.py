@@ -1,0 +1,75 @@
+"""`mqrig doctor`"""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.table import Table
+from rich.text import Text
+
+from mqrig.cli.options import App, BrokerUrl, Config, Port
+from mqrig.cli.output import out
+from mqrig.cli.target import AsJson
+from mqrig.doctor import machine
+from mqrig.doctor.broker import check_broker
+from mqrig.doctor.checks import Check
+from mqrig.errors import CheckFailed
+from mqrig.settings import DEFAULT_FILE, load_settings
+from mqrig.text import counted, printable
+
+_STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
+
+
+def command(
+    config: Config = None,
+    broker: BrokerUrl = None,
+    port: Port = None,
+    app: App = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check tools, ports, settings and the way to the broker, before you flash.
+
+    It is safe beside a live node: it uses a client id of its own and only a probe topic.
+
+    Example: mqrig doctor --config node.toml
+    """
+    checks = []
+    for check in _checks(config, broker, port, app):
+        checks.append(check)
+        if not as_json:
+            _show(check)
+    if as_json:
+        print(json.dumps({"format": 1, "checks": [dataclasses.asdict(each) for each in checks]}))
+    if failed := [check.name for check in checks if check.state == "fail"]:
+        raise CheckFailed(f"{counted(len(failed), 'check')} failed: {', '.join(failed)}")
+
+
+def _checks(
+    config: Path | None, broker: str | None, port: str | None, app: Path | None
+) -> Iterator[Check]:
+    settings = load_settings(config)
+    address = settings.broker_address(broker)
+    yield from machine.check_tools()
+    yield from machine.check_ports(port)
+    yield from machine.check_settings(settings, config or DEFAULT_FILE)
+    if app:
+        yield machine.check_app(app)
+    if address:
+        yield from check_broker(address, settings)
+    else:
+        yield Check("broker", "skip", "none is set; give --broker URL")
+
+
+def _show(check: Check) -> None:
+    state = Text(f"{check.state:<6}", _STYLES[check.state])
+    label = Text.assemble(state, f"{check.name:<13}")
+    detail = "\n".join(map(printable, check.detail.split("\n")))
+    if not out.is_terminal:
+        print(label.plain + detail)
+        return
+    row = Table.grid()
+    row.add_column(no_wrap=True)
+    row.add_column(overflow="fold")
+    row.add_row(label, Text(detail))
+    out.print(row)

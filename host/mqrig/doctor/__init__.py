@@ -1,0 +1,1 @@
+"""Checks what a board will need, before anything is flashed."""

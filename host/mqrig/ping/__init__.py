@@ -1,0 +1,1 @@
+"""Times a broker alone, from this machine."""
