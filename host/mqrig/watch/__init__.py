@@ -1,0 +1,1 @@
+"""Follows deployed nodes over MQTT."""

@@ -1,0 +1,62 @@
+"""Snapshots of nodes as a table, or as single lines."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from mqrig.text import counted, duration, excerpt
+
+Row = dict[str, Any]
+
+_HEADINGS = ("node", "status", "reading", "signal", "longest gap", "values")
+_STYLES = {"online": "green", "sleeping": "blue", "offline": "red"}
+
+
+def table(rows: list[Row], now_s: float, width: int) -> Table:
+    """One line a node. The values get the width that the other columns leave."""
+    cells = [_cells(row, now_s) for row in rows]
+    grid = Table(box=None, pad_edge=False, padding=(0, 1), width=width, expand=True)
+    for heading in _HEADINGS:
+        justify: Any = "right" if heading in ("reading", "signal") else "left"
+        ratio = 1 if heading == "values" else None
+        grid.add_column(heading, justify=justify, no_wrap=True, ratio=ratio)
+    for row, (node, status, *others) in zip(rows, cells, strict=True):
+        style = "bold reverse red" if row["overdue"] else _STYLES.get(row["status"], "")
+        grid.add_row(Text(node), Text.assemble((status, style)), *map(Text, others))
+    return grid
+
+
+def lines(rows: list[Row], now_s: float, heading: bool) -> list[str]:
+    """For a pipe: tab-separated, and never cut to a terminal's width."""
+    cells = [_cells(row, now_s) for row in rows]
+    return ["\t".join(each) for each in ([_HEADINGS, *cells] if heading else cells)]
+
+
+def summary(rows: list[Row], prefix: str) -> str:
+    states = Counter("overdue" if row["overdue"] else row["status"] for row in rows)
+    known = ("online", "sleeping", "offline", "overdue")
+    parts = ", ".join(f"{states[state]:,} {state}" for state in known if states[state])
+    return f"{counted(len(rows), 'node')} under {prefix}/" + (f": {parts}" if parts else "")
+
+
+def _cells(row: Row, now_s: float) -> tuple[str, ...]:
+    read_ms, rssi, gap_ms = row["reading_ts"], row["rssi"], row["gap_ms"]
+    task = excerpt(row["gap_task"] or "", 16)
+    values = (f"{key}={_value(value)}" for key, value in row["values"].items())
+    return (
+        excerpt(row["id"], 64),
+        excerpt(row["status"] or "-", 12) + (", OVERDUE" if row["overdue"] else ""),
+        "-" if read_ms is None else f"{duration(max(now_s - read_ms / 1000, 0))} ago",
+        "-" if rssi is None else f"{rssi:.0f} dBm",
+        "-" if gap_ms is None else f"{gap_ms:.0f} ms {task}".rstrip(),
+        " ".join(values) or "-",
+    )
+
+
+def _value(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.7g}"  # All that a board's 32-bit floats hold.
+    return value if isinstance(value, str) else json.dumps(value)
