@@ -253,10 +253,13 @@ class Client:
         listener = (topic_filter, qos, handler)
         self._listeners = [*self._listeners, listener]
         _, request = self._paho.subscribe([(each, qos) for each in only or [topic_filter]])
-        answer = self._await_answer(request, "confirm a subscription")[0]
-        if answer.is_failure:
+        try:
+            answer = self._await_answer(request, "confirm a subscription")[0]
+            if answer.is_failure:
+                raise RigError(f"{self.address} refused {topic_filter}; check its access rules")
+        except RigError:
             self._listeners = [each for each in self._listeners if each is not listener]
-            raise RigError(f"{self.address} refused {topic_filter}; check its access rules")
+            raise
         return int(answer.value)
 
     def unsubscribe(self, topic_filter: str) -> None:
@@ -279,7 +282,8 @@ class Client:
         if self._connack != 0:
             raise explain_no_session(self.address, self._connack)
 
-    def _wait(self, done: Callable[[], object], what: str, timeout_s: float = TIMEOUT_S) -> None:
+    def _wait(self, done: Callable[[], object], what: str, timeout_s: float = 0) -> None:
+        timeout_s = timeout_s or TIMEOUT_S
         with self._changed:
             if not self._changed.wait_for(done, timeout_s):
                 raise RigError(f"{self.address} did not {what} in {timeout_s:g} s")
