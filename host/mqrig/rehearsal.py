@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from mqrig.sweep import sweep
 log = logging.getLogger(__name__)
 
 STOP_TIMEOUT_S = 15
-_LOOK_S = 0.25
+_LOOK_S = 0.1
 _REPL_GREETING = re.compile(r'MicroPython v\S+; virtual board|Type "help\(\)" .*|>>> ')
 
 
@@ -31,9 +31,9 @@ class Rehearsal:
         self.board = board
         self._mark = 0
 
-    def follow(self) -> Iterator[LogLine]:
-        """The log, until the app ends by itself."""
-        while self.board.app_failed is None:
+    def follow(self, until: Callable[[], bool]) -> Iterator[LogLine]:
+        """The log, until the caller has had enough or the app ends by itself."""
+        while self.board.app_failed is None and not until():
             yield from self._new_lines(_LOOK_S)
 
     def stop(self) -> Iterator[LogLine]:

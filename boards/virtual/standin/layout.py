@@ -15,6 +15,7 @@ CLEARED_BY_RESET = (
     "wifi_status",
     "wifi_since_ms",
     "wifi_link",
+    "wifi_ssid_bytes",
     "wifi_single_try",
     "wifi_always_on",
 )
@@ -42,6 +43,7 @@ MICROVOLTS_AT = 512  # One word a pin.
 INPUTS_AT = 768  # One byte a pin, as the next two are.
 OUTPUTS_AT = 832
 PULLS_AT = 896
+SSID_AT = 960
 RTC_MEMORY_AT = 1024
 SIZE = 4096
 

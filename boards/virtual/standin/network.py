@@ -18,9 +18,9 @@ STAT_NO_AP_FOUND_IN_RSSI_THRESHOLD = 212
 
 _RSSI_DBM = -55
 _LEASE = ("127.0.0.1", "255.0.0.0", "127.0.0.1", "127.0.0.1")
+_ssid = host.octets(layout.SSID_AT, 32)  # Shared, because Wi-Fi outlasts a soft reset.
 _config: "dict[str, object]" = {
     "hostname": "mpy-esp32",
-    "ssid": "",
     "mac": bytes(host.options["unique_id"]),
     "channel": 1,
     "txpower": 20,
@@ -58,7 +58,9 @@ class WLAN:
         retrying = status < STAT_IDLE and not chip.wifi_single_try
         if status == STAT_CONNECTING or retrying:
             raise OSError("Wifi Internal Error")
-        _config["ssid"] = ssid
+        name = memoryview(ssid.encode() if isinstance(ssid, str) else ssid)[: len(_ssid)]
+        memoryview(_ssid)[: len(name)] = name
+        chip.wifi_ssid_bytes = len(name)
         radio.leave()
         radio.join()
 
@@ -85,6 +87,7 @@ class WLAN:
         return None
 
     def config(self, name: "str | None" = None, **changes: int) -> object:
+        _config["ssid"] = _ssid[: chip.wifi_ssid_bytes].decode()
         _config["pm"] = self.PM_NONE if chip.wifi_always_on else self.PM_PERFORMANCE
         _config["reconnects"] = 0 if chip.wifi_single_try else -1
         for key in [name] if name else changes:

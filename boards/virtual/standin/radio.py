@@ -29,8 +29,8 @@ def status() -> int:
     elif current == layout.STAT_GOT_IP:
         if chip.wifi_link != chip.link:
             chip.wifi_status = STAT_BEACON_TIMEOUT
-    elif current not in (STAT_IDLE, chip.access_point) and not chip.wifi_single_try:
-        join()
+    elif current < STAT_IDLE and current != chip.access_point and not chip.wifi_single_try:
+        join()  # The driver retries, and by now the outcome would differ.
     return chip.wifi_status or STAT_IDLE
 
 

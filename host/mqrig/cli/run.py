@@ -1,7 +1,8 @@
 """`mqrig run`."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+import signal
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,8 @@ from mqrig.boards.log import LogLine
 from mqrig.cli.options import BrokerUrl, Config
 from mqrig.cli.output import LEVEL_STYLES, out
 from mqrig.errors import CheckFailed
+
+_SAME_INTERRUPT_S = 1
 
 
 def command(
@@ -36,12 +39,26 @@ def command(
     from mqrig.rehearsal import rehearse
 
     with rehearse(app, config, broker=broker, node_id=node_id, flash=flash, blank=blank) as run:
-        with suppress(KeyboardInterrupt):
-            _show(run.follow())
+        _show(run.follow(until=_catch_interrupts()))
         failed = run.board.app_failed
         _show(run.stop())
     if failed:
         raise CheckFailed("the app ended with an exception; see the log above")
+
+
+def _catch_interrupts() -> Callable[[], bool]:
+    """Returns whether one has come. A later one aborts, but `timeout` sends two at once."""
+    times_s: list[float] = []
+
+    def note(*_: object) -> None:
+        times_s.append(time.monotonic())
+        if times_s[-1] - times_s[0] > _SAME_INTERRUPT_S:
+            raise KeyboardInterrupt
+
+    for number in signal.valid_signals():
+        if signal.getsignal(number) is signal.default_int_handler:
+            signal.signal(number, note)
+    return lambda: bool(times_s)
 
 
 def _show(lines: Iterable[LogLine]) -> None:

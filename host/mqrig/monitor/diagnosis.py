@@ -84,7 +84,10 @@ class Diagnoser:
         # Native USB loses the ROM's lines, and then the node's own word has to do.
         if boot and not heard_rom and boot[1] != "soft":
             return self._boot(boot[1], line.monotonic_s)
-        self._fault = "app crash" if line.message.startswith("app crashed") else None
+        if line.message.startswith("app crashed"):
+            self._fault = "app crash"
+        elif self._fault in _ADVICE:
+            self._fault = None  # The node runs, so the marker was only somebody's print.
         return []
 
     def _traceback_line(self, text: str) -> list[str]:

@@ -21,12 +21,11 @@ def from_port(port: str, baud: int = BAUD, wait: bool = False) -> Generator[Entr
     diagnoser, mark, lent = Diagnoser(), 0, False
     try:
         if not ports.is_locked(port):
-            console.open(wait)
-            log.info("%s %s; Ctrl-C ends", "Following" if console.connected else "Awaiting", port)
+            _attach(console, wait)
         while True:
             if ports.is_locked(console.port) != lent:
                 lent = not lent
-                _lend(console) if lent else console.open(wait=True)
+                _lend(console) if lent else _attach(console, wait=True)
             lines, mark = console.log.read(mark, _LOOK_S)
             for line in lines:
                 yield from diagnoser.read(line)
@@ -41,6 +40,11 @@ def from_device(address: BrokerAddress, prefix: str, device_id: str) -> Generato
         uptime = "" if line.up_s is None else f"{line.up_s:.3f} "
         text = f"{uptime}{line.level} {printable(line.text)}"
         yield Entry(line.time_s or time.time(), line.level, text)
+
+
+def _attach(console: Console, wait: bool) -> None:
+    console.open(wait)
+    log.info("%s %s; Ctrl-C ends", "Following" if console.connected else "Awaiting", console.port)
 
 
 def _lend(console: Console) -> None:

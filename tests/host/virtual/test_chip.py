@@ -147,6 +147,7 @@ def test_closing_leaves_no_process_descriptor_or_file():
 
 @pytest.mark.parametrize("bits", [64, 32])
 def test_the_firmware_gets_the_whole_heap_in_one_piece_and_no_more(bits):
+    heap = HEAP_BYTES[bits]
     source = f"""
         def fits(size):
             try:
@@ -154,7 +155,7 @@ def test_the_firmware_gets_the_whole_heap_in_one_piece_and_no_more(bits):
             except MemoryError:
                 return False
         gc.collect()
-        say(gc.mem_alloc() < 8000, fits({HEAP_BYTES[bits]} * 8 // 10), fits({HEAP_BYTES[bits]} + 8000))
+        say(gc.mem_alloc() < 8000, fits({heap} * 8 // 10), fits({heap} + 8000))
     """
     with VirtualBoard(bits=bits) as board:
         assert Script(board, source).heard() == (True, True, False)

@@ -60,6 +60,17 @@ def test_a_join_fails_with_its_reason_and_the_driver_retries(virtual, fault, sta
     assert script.heard() == 1010
 
 
+def test_wifi_outlasts_a_soft_reset_but_not_a_hard_one(virtual):
+    look = """
+        import network
+        say(network.WLAN().isconnected(), network.WLAN().config("ssid"))
+    """
+    script = Script(virtual, look, JOIN, "if machine.reset_cause() == 1: machine.soft_reset()")
+    assert [script.heard(), script.heard()] == [(False, ""), (True, "home")]
+    virtual.reset()
+    assert script.heard() == (False, "")
+
+
 def test_losing_wifi_ends_a_wait_and_the_peer_hears_nothing(virtual, server):
     script, peer = connected(
         virtual,

@@ -60,6 +60,7 @@ class _Pipe:
     def close(self) -> None:
         os.close(self.reader)
         os.close(self.writer)
+        self.reader = self.writer = -1  # The numbers may soon be somebody else's.
 
 
 class Chip:
