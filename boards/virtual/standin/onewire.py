@@ -69,12 +69,13 @@ class OneWire:
 
     def __init__(self, pin: pins.Pin) -> None:
         self.pin = pin
-        pin.init(pin.OPEN_DRAIN, pin.PULL_UP, value=1)
+        pin.init(pin.OPEN_DRAIN, pin.PULL_UP)
         self._heard = bytearray()
         self._answer = b""
 
     def reset(self, required: bool = False) -> bool:
         self._heard, self._answer = bytearray(), b""
+        self.pin.on()  # Until the first reset pulse ends, the driver holds the line low.
         present = bool(self._present())
         if required and not present:
             raise OneWireError
