@@ -70,7 +70,7 @@ def _once(watcher: Watcher, prefix: str, listen_s: float, as_json: bool) -> None
         raise RigError("the connection to the broker broke; try again")
     rows = watcher.snapshot()
     if out.is_terminal and not as_json:
-        out.print(view.table(rows, time.time(), out.width))
+        out.print(view.table(rows, time.time(), out.width, wrap=True))
     else:
         _emit(rows, as_json, heading=True)
     err.print(view.summary(rows, prefix), style="dim")
@@ -86,7 +86,10 @@ def _live(watcher: Watcher, prefix: str) -> None:
             footer = Text(f"\n{view.summary(rows, prefix)}{more}. Ctrl-C ends.", "dim")
             if not watcher.connected:
                 footer = Text(f"\n{_CUT_OFF}", "bold red")
-            live.update(Group(view.table(shown, time.time(), out.width), footer), refresh=True)
+            table = view.table(shown, time.time(), out.width, wrap=True)
+            if len(out.render_lines(table)) > out.height - 3:
+                table = view.table(shown, time.time(), out.width, wrap=False)
+            live.update(Group(table, footer), refresh=True)
             time.sleep(_TICK_S)
 
 

@@ -11,19 +11,18 @@ from mqrig.text import counted, duration, excerpt
 
 Row = dict[str, Any]
 
-_HEADINGS = ("node", "status", "reading", "signal", "longest gap", "values")
+_HEADINGS = ("node", "status", "age", "dBm", "longest gap", "values")
 _STYLES = {"online": "green", "sleeping": "blue", "offline": "red"}
 
 
-def table(rows: list[Row], now_s: float, width: int) -> Table:
-    """One line a node. The values get the width that the other columns leave."""
-    cells = [_cells(row, now_s) for row in rows]
-    grid = Table(box=None, pad_edge=False, padding=(0, 1), width=width, expand=True)
-    for heading in _HEADINGS:
-        justify: Any = "right" if heading in ("reading", "signal") else "left"
-        ratio = 1 if heading == "values" else None
-        grid.add_column(heading, justify=justify, no_wrap=True, ratio=ratio)
-    for row, (node, status, *others) in zip(rows, cells, strict=True):
+def table(rows: list[Row], now_s: float, width: int, wrap: bool) -> Table:
+    """The values get the width that the other columns leave, and with `wrap` more lines."""
+    grid = Table(box=None, pad_edge=False, width=width, expand=True)
+    for heading in _HEADINGS[:-1]:
+        grid.add_column(heading, no_wrap=True)
+    grid.add_column(_HEADINGS[-1], no_wrap=not wrap, ratio=1)
+    for row in rows:
+        node, status, *others = _cells(row, now_s)
         style = "bold reverse red" if row["overdue"] else _STYLES.get(row["status"], "")
         grid.add_row(Text(node), Text.assemble((status, style)), *map(Text, others))
     return grid
@@ -44,13 +43,13 @@ def summary(rows: list[Row], prefix: str) -> str:
 
 def _cells(row: Row, now_s: float) -> tuple[str, ...]:
     read_ms, rssi, gap_ms = row["reading_ts"], row["rssi"], row["gap_ms"]
-    task = excerpt(row["gap_task"] or "", 16)
+    task = excerpt(row["gap_task"] or "", 12)
     values = (f"{key}={_value(value)}" for key, value in row["values"].items())
     return (
         excerpt(row["id"], 64),
         excerpt(row["status"] or "-", 12) + (", OVERDUE" if row["overdue"] else ""),
-        "-" if read_ms is None else f"{duration(max(now_s - read_ms / 1000, 0))} ago",
-        "-" if rssi is None else f"{rssi:.0f} dBm",
+        "-" if read_ms is None else duration(max(now_s - read_ms / 1000, 0)),
+        "-" if rssi is None else f"{rssi:.0f}",
         "-" if gap_ms is None else f"{gap_ms:.0f} ms {task}".rstrip(),
         " ".join(values) or "-",
     )

@@ -32,7 +32,8 @@ class Watcher:
         self._sent_s: dict[str, float] = {}
         self._lock = threading.Lock()
         self._full = False
-        self._reconnects = 0
+        self._disconnects = 0
+        self._may_ask = True
         self._retained = 0
 
     def __enter__(self) -> Self:
@@ -60,10 +61,7 @@ class Watcher:
         """Those that need attention first."""
         now_s = time.time()
         with self._lock:
-            if not self.connected or self._reconnects != self._client.disconnects:
-                self._reconnects = self._client.disconnects
-                for node in self._nodes.values():
-                    node.excuse(now_s)
+            self._excuse_outage(now_s)
             rows = [node.as_json(now_s, self._grace_s) for node in self._nodes.values()]
         return sorted(rows, key=lambda r: (not r["overdue"], r["status"] != "offline", r["id"]))
 
@@ -71,16 +69,27 @@ class Watcher:
         """Ask a few more of the nodes in doubt. True once none is left to ask or to wait for."""
         now_s = time.time()
         with self._lock:
+            self._excuse_outage(now_s)
             doubted = [n.id for n in self._nodes.values() if n.in_doubt(now_s, self._grace_s)]
-        if self._client.disconnects:  # Some brokers hang up on a login that may not publish.
+        if not (self._may_ask and self.connected):
             return True
         unasked = [node_id for node_id in doubted if node_id not in self._sent_s]
         for node_id in unasked[: 1000 if self._client.address.is_loopback else 1]:
             self._pacer.admit(3)
-            self._client.send(f"{self._prefix}/{node_id}/probe/in/echo", "watch")
             self._sent_s[node_id] = time.time()
+            self._client.send(f"{self._prefix}/{node_id}/probe/in/echo", "watch")
         waits_s = (now_s - self._sent_s.get(node_id, now_s) for node_id in doubted)
         return all(wait_s > ECHO_TIMEOUT_S + 1 for wait_s in waits_s)
+
+    def _excuse_outage(self, now_s: float) -> None:
+        if self.connected and self._disconnects == self._client.disconnects:
+            return
+        self._disconnects = self._client.disconnects
+        if now_s - max(self._sent_s.values(), default=0) < ECHO_TIMEOUT_S:
+            self._may_ask = False  # Some brokers hang up on a login that may not publish.
+        self._sent_s.clear()
+        for node in self._nodes.values():
+            node.excuse(now_s)
 
     def _subscribe(self) -> None:
         for name in _PROBES:

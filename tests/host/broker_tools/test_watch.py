@@ -4,9 +4,11 @@ import time
 import pytest
 from rich.console import Console
 
+from mqrig.brokers.proxy import FaultProxy
 from mqrig.watch import node as node_module
 from mqrig.watch import view, watcher
 from mqrig.watch.node import MAX_VALUES, Node
+from support.watching import row_when
 
 NOW_S = 1_800_000_000
 GRACE_S = 15
@@ -66,7 +68,7 @@ def test_a_row_has_the_readings_own_age_and_the_latest_values():
         ("health", {"rssi": -61, "gap_ms": 12.4, "gap_task": "sample"}, False, 0),
     )
     assert view.lines([node.as_json(NOW_S, GRACE_S)], NOW_S, heading=False) == [
-        "a\t-\t10 min ago\t-61 dBm\t12 ms sample\ttemp_c=21.3 pump=on"
+        "a\t-\t10 min\t-61\t12 ms sample\ttemp_c=21.3 pump=on"
     ]
 
 
@@ -91,7 +93,7 @@ def test_whatever_a_device_sends_stays_short_inert_text(name, payload):
     row = node_with((name, payload, False, 0)).as_json(NOW_S, GRACE_S)
     console = Console(width=200, color_system=None)
     with console.capture() as capture:
-        console.print(view.table([row], NOW_S, 200))
+        console.print(view.table([row], NOW_S, 200, wrap=True))
     assert all(line.isprintable() for line in capture.get().splitlines())
     cells = view.lines([row], NOW_S, heading=False)[0].split("\t")
     assert (len(cells), all(map(str.isprintable, cells))) == (6, True)
@@ -115,6 +117,23 @@ def test_once_marks_the_silent_and_puts_them_first(mqrig, mosquitto, client, sit
         ["a-asleep", "sleeping"],
     ]
     assert "1 sleeping, 1 offline, 2 overdue" in run.err
+
+
+def test_a_hung_node_is_found_again_after_our_own_outage(mosquitto, client, site, monkeypatch):
+    for module in (node_module, watcher):
+        monkeypatch.setattr(module, "ECHO_TIMEOUT_S", 0.2)
+    client.publish(f"{site}/a/status", "online", retain=True)
+    client.publish(f"{site}/a/info", '{"ts": 1700000000000, "next_due_s": 600}', retain=True)
+    with (
+        FaultProxy(mosquitto.address) as proxy,
+        watcher.Watcher(proxy.address, site, GRACE_S) as watching,
+    ):
+        row_when(watching, lambda row: row["overdue"])
+        proxy.refuse()
+        proxy.reset()
+        row_when(watching, lambda row: not row["overdue"])
+        proxy.heal()
+        assert row_when(watching, lambda row: row["overdue"])["id"] == "a"
 
 
 def test_rabbitmq_is_named_as_the_reason_for_an_empty_table(mqrig, rabbitmq, site):

@@ -14,6 +14,7 @@ from mqrig.rig import Rig
 from mqrig.settings import Settings
 from mqrig.watch.device_log import follow_device_log
 from mqrig.watch.watcher import Watcher
+from support.watching import row_when
 
 pytestmark = pytest.mark.xdist_group("broker-tools-node")
 
@@ -49,16 +50,6 @@ def rig(bench):
     bench.proxy.heal()
     bench.start(loop={"health_s": 1})
     return bench
-
-
-def row_when(watching, holds):
-    deadline = time.monotonic() + 30
-    while time.monotonic() < deadline:
-        watching.resolve_doubts()
-        if rows := [row for row in watching.snapshot() if holds(row)]:
-            return rows[0]
-        time.sleep(0.05)
-    pytest.fail(f"the table stayed at {watching.snapshot()}")
 
 
 def test_a_silent_online_node_is_marked_until_it_is_heard_again(rig):
