@@ -23,8 +23,9 @@ TOO_LARGE = f"it is over {MAX_TOPICS:,} topics or {MAX_BYTES >> 20} MB; narrow t
 _LOCAL_QUIET_S = 0.25
 _REMOTE_QUIET_S = 1.0
 _BURST_DEADLINE_S = 300
-# Each burst widens the TCP windows, so that more of the next one fits.
-_ATTEMPTS = 3
+# Each burst widens the TCP windows, so more of the next one may fit: go on while it does.
+_MIN_ATTEMPTS = 2
+_MAX_ATTEMPTS = 8
 
 
 @dataclass
@@ -102,11 +103,17 @@ class _Scan:
     def _fetch_whole(self, topic_filter: str) -> bool:
         burst = self._fetch(topic_filter, None)
         whole = not burst.stored or not _has_wildcard(topic_filter)
-        for _ in range(_ATTEMPTS):
-            if whole or self.listing.incomplete == TOO_LARGE:
+        grew = True
+        for attempt in range(_MAX_ATTEMPTS):
+            gave_up = self.listing.incomplete == TOO_LARGE or (
+                attempt >= _MIN_ATTEMPTS and not grew
+            )
+            if whole or gave_up:
                 break
+            earlier = len(burst.stored)
             burst = self._fetch(topic_filter, next(iter(burst.stored)))
             whole = not burst.stored or burst.end_marks > 1
+            grew = len(burst.stored) > earlier
         self.listing.stored |= burst.stored
         if len(self.listing.stored) > MAX_TOPICS or self.listing.size_bytes > MAX_BYTES:
             self.listing.incomplete = TOO_LARGE
