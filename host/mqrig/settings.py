@@ -287,7 +287,10 @@ def read_toml(file: Path, writer: str = "mqrig init") -> dict[str, Any]:
     except RecursionError:
         raise UsageError(f"{file}: nested too deeply to be a settings file") from None
     except ValueError as error:
-        form = "write key = \"text\" with straight quotes, or 'single' ones around a backslash"
+        form = (
+            'write key = "text" on each line, with plain spaces and straight quotes,'
+            " or 'single' ones around a backslash"
+        )
         raise UsageError(f"{file}: {error}; {form}") from None
 
 

@@ -7,9 +7,10 @@ from rich.progress import Progress
 from rich.table import Table
 from typer import Argument, Option
 
-from mqrig.cli.options import Config
+from mqrig.cli.options import BrokerUrl, Config
 from mqrig.cli.output import err, out
 from mqrig.cli.target import AsJson, Ca, Cert, Key, Prefix, resolve
+from mqrig.errors import UsageError
 from mqrig.ping.run import TOKEN_BYTES, Plan, Report, Version, ping
 from mqrig.stats import Summary
 from mqrig.text import printable
@@ -27,6 +28,7 @@ def command(
             metavar="URL", help="mqtt://, mqtts://, ws:// or wss:// (default: the settings')."
         ),
     ] = None,
+    broker: BrokerUrl = None,
     mqtt: Annotated[Mqtt | None, Option(help="Only this version (default: both).")] = None,
     qos: Annotated[int | None, Option(min=0, max=2, help="Only this QoS (default: all).")] = None,
     samples: Annotated[
@@ -51,7 +53,9 @@ def command(
 
     Example: mqrig ping mqtt://localhost --samples 200
     """
-    settings, address = resolve(url, config, ca, cert, key, prefix)
+    if url and broker:
+        raise UsageError("give the URL once: as the argument, or with --broker")
+    settings, address = resolve(broker if url is None else url, config, ca, cert, key, prefix)
     versions = Plan.versions if mqtt is None else [mqtt.value]
     levels = Plan.qos_levels if qos is None else [qos]
     plan = Plan(settings.prefix, versions, levels, samples, connects, payload_bytes, rate)
