@@ -1,15 +1,21 @@
 import dataclasses
 import logging
+from pathlib import Path
 
+import certifi
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from mqrig import paths
 from mqrig.address import BrokerAddress
+from mqrig.boards.virtual import VirtualBoard
 from mqrig.brokers.certificates import Authority
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.deploy import roots
+from mqrig.deploy.bundle import Deployment, build_bundle
 from mqrig.errors import RigError, UsageError
 from mqrig.processes import free_port
+from mqrig.settings import Settings
 from mqrig.tls import common_name
 
 
@@ -44,6 +50,15 @@ def picked(address):
 def test_the_brokers_root_comes_first_then_common_ones_only(server, address, trust):
     trust("Amazon Root CA 1", "Obscure Root", *server.address_for("mqtts").ca, "ISRG Root X1")
     assert picked(address) == ["mqrig-ca", "ISRG Root X1", "Amazon Root CA 1"]
+
+
+def test_the_firmware_gets_online_with_the_picked_roots_and_real_spares(server, address, trust):
+    trust(Path(certifi.where()), *server.address_for("mqtts").ca)
+    deployment = Deployment(paths.DEFAULT_APP, Settings(id="a"), address)
+    assert len(build_bundle(deployment).config["broker"]["ca"]) >= 4
+    with VirtualBoard() as board:
+        board.start(deployment)
+        assert str(address.port) in board.log.wait_for("online as a").text
 
 
 def test_spares_stop_at_the_budget(server, address, trust, monkeypatch):
