@@ -70,7 +70,7 @@ class RabbitMQ(PrivateBroker):
         self._schemes = dict.fromkeys(["mqtt", "amqp", *schemes])
         self._plain = BrokerAddress(host, 0)
         # The default window of 10 would make the broker, not the consumer, the limit.
-        self._options: dict[str, object] = {"mqtt.prefetch": 500, **self._cluster_options()}
+        self._options: dict[str, object] = {"mqtt.prefetch": 500}
         if login or not is_loopback(host):
             self._require_login()
         self._secure = self._plain
@@ -145,19 +145,17 @@ class RabbitMQ(PrivateBroker):
             _LISTENER_KEYS[scheme]: f"{self._plain.host}:{port}"
             for scheme, port in node.ports.items()
         }
-        return "".join(f"{key} = {value}\n" for key, value in (self._options | listeners).items())
+        options = self._options | self._peers(node) | listeners
+        return "".join(f"{key} = {value}\n" for key, value in options.items())
 
-    def _cluster_options(self) -> dict[str, object]:
-        if len(self.nodes) == 1:
+    def _peers(self, node: "RabbitNode") -> dict[str, object]:
+        """The others join the first, which would wait for them if it knew their names."""
+        if node is self.nodes[0]:
             return {}
         return {
             "cluster_formation.peer_discovery_backend": "classic_config",
-            # The first node finds nobody, and would look again ten times.
-            "cluster_formation.discovery_retry_limit": 1,
-            **{
-                f"cluster_formation.classic_config.nodes.{number}": node.name
-                for number, node in enumerate(self.nodes, start=1)
-            },
+            "cluster_formation.classic_config.nodes.1": self.nodes[0].name,
+            "cluster_formation.classic_config.nodes.2": node.name,
         }
 
     def _require_login(self) -> None:

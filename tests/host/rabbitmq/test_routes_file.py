@@ -27,7 +27,7 @@ def test_reads_the_example_as_windows_saves_it(tmp_path):
             "max_message",
             "debug.max_message: unknown key; did you mean max_messages",
         ),
-        ("= 1000", "= 0", "max_messages: Input should be greater"),
+        ("= 1000", "= 0", "max_messages: too small"),
         ('from = "devices/#"', 'form = "devices/#"', "did you mean from?"),
         ('from = "devices/#"', 'from = "#"', "start with the prefix"),
         ('from = "devices/#"', "from = []", "from: is empty"),

@@ -94,7 +94,7 @@ class Check(Section):
 
 
 class Routes(Section):
-    format: Literal[1] = 1
+    format: Annotated[int, Field(ge=1)] = FORMAT
     exchanges: Annotated[dict[Name, Exchange], Field(min_length=1)]
     queues: dict[Name, Queue]
     routes: list[Route]
