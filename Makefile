@@ -32,8 +32,8 @@ monitor: $(READY) ## Follow the serial log [PORT LEVEL LOG]
 hil: $(READY) ## Run the hardware-in-the-loop tests [PORT APP CONFIG BROKER]
 	@$(BIN)/pytest tests/hil $(call options,PORT APP CONFIG BROKER,mqrig-) $(ARGS)
 
-fanin: $(READY) ## Find the highest message rate that the backend sustains [BROKER]
-	@$(BIN)/mqrig fanin $(call options,BROKER) $(ARGS)
+fanin: $(READY) ## Find the highest message rate that the backend sustains [BROKER DEVICES SCENARIO JSON HTML]
+	@$(BIN)/mqrig fanin $(call options,BROKER DEVICES SCENARIO JSON HTML) $(ARGS)
 
 test: $(READY) ## Run all tests; needs no board
 	$(BIN)/pytest -n 5 --dist loadgroup $(ARGS)
