@@ -41,7 +41,8 @@ def _assigned(statement: ast.stmt) -> list[tuple[str, ast.expr]]:
 
 
 def _span(value: ast.expr) -> tuple[int, int, int, int]:
-    assert value.end_lineno and value.end_col_offset
+    assert value.end_lineno
+    assert value.end_col_offset is not None
     return value.lineno - 1, value.col_offset, value.end_lineno - 1, value.end_col_offset
 
 

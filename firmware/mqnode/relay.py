@@ -1,0 +1,166 @@
+"""A relay that switches itself off, whatever the network, the commands and the app do."""
+
+import json
+
+import machine
+
+from mqnode import carry, log
+from mqnode.uptime import uptime_ms
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from mqnode.node import Node
+    from mqnode.schedule import Task
+
+_FORMS = 'send on, off or {"value": "on", "deadline": <Unix ms>}'
+
+
+class Relay:
+    """Obeys `set/<name>`, and reports "on" or "off" on `state/<name>`.
+
+    Runs add up to at most `max_on_ms`. Only being off for `rest_ms` on end clears the count.
+    """
+
+    def __init__(
+        self,
+        node: "Node",
+        name: str,
+        pin: int,
+        *,
+        max_on_ms: int,
+        rest_ms: int,
+        active_low: bool = False,
+        timer: int | None = None,
+    ) -> None:
+        """With the number of a hardware `timer`, the limit holds even while the loop is blocked."""
+        self._off_level = 1 if active_low else 0
+        # In one call, the level is set before the pin becomes an output.
+        self._pin = machine.Pin(pin, machine.Pin.OUT, value=self._off_level)
+        if not all(isinstance(ms, int) and 0 < ms < 1 << 30 for ms in (max_on_ms, rest_ms)):
+            raise ValueError("max_on_ms and rest_ms are whole milliseconds, from 1 up to 12 days")
+        self.name = name
+        self._node = node
+        self._max_on_ms, self._rest_ms = max_on_ms, rest_ms
+        self._timer = None if timer is None else machine.Timer(timer)
+        self._left_ms = max_on_ms
+        self._started_ms = 0
+        self._run: Task | None = None
+        self._rest: Task | None = None
+        self._overruled = False
+        # Or an app that crashes or hangs would earn a new run with every restart.
+        if carry.get("relay " + name) and machine.reset_cause() != machine.DEEPSLEEP_RESET:
+            self._left_ms = 0
+            self._begin_rest()
+        node.command(name)(self.relay_command)
+        node.on_stop(self.off)
+        self._report()
+
+    @property
+    def is_on(self) -> bool:
+        """As read back from the pin."""
+        return bool(self._pin.value() != self._off_level)
+
+    def on(self) -> bool:
+        """False if it has to stay off. A run that is under way keeps its end."""
+        if self._run:
+            return self.is_on
+        # A node that is stopping or going to sleep still takes commands, but runs no tasks.
+        if self._left_ms <= 0 or not self._node.running:
+            return False
+        self._run = self._node.after(self._left_ms, self._cut_off)
+        if self._rest:
+            self._rest.cancel()
+            self._rest = None
+        if self._timer:
+            self._timer.init(
+                mode=machine.Timer.ONE_SHOT, period=self._left_ms, callback=self._release
+            )
+        carry.put("relay " + self.name, 1)
+        self._started_ms = uptime_ms()
+        self._pin.value(1 - self._off_level)  # Last, so that no failure above leaves it on.
+        self._report()
+        return True
+
+    def off(self) -> None:
+        self._release()
+        if self._run:
+            self._left_ms -= uptime_ms() - self._started_ms
+            self._run.cancel()
+            self._run = None
+            if self._timer:
+                self._timer.deinit()
+            self._begin_rest()
+            self._report()
+
+    def follow(self, wanted: object) -> None:
+        """For a local rule. A command overrules it until the relay has next had its rest."""
+        if self._overruled:
+            return
+        if wanted:
+            self.on()
+        else:
+            self.off()
+
+    def relay_command(self, payload: bytes) -> None:
+        try:
+            self._obey(*_parse(payload))
+        except ValueError as reason:
+            if log.due(self.name + str(reason)):
+                log.warn("ignored a command to %s: %s" % (self.name, reason))
+        self._report()
+
+    def _obey(self, wanted: bool, deadline_ms: int | None) -> None:
+        if wanted:
+            self._check_deadline(deadline_ms)
+            if not self.on():
+                raise ValueError("it has to rest" if self._node.running else "the node is stopping")
+        else:
+            self.off()
+            self._begin_rest()
+        self._overruled = True
+
+    def _check_deadline(self, deadline_ms: int | None) -> None:
+        if deadline_ms is not None:
+            now_ms = self._node.clock.now_ms()
+            if now_ms is None:
+                raise ValueError("it has a deadline, and the node does not know the time")
+            if now_ms > deadline_ms:
+                raise ValueError("its deadline has passed")
+
+    def _release(self, _timer: object = None) -> None:
+        """The timer calls this in the middle of any other code, so it touches only the pin."""
+        self._pin.value(self._off_level)
+
+    def _cut_off(self) -> None:
+        self.off()
+        self._left_ms = 0
+        log.warn("%s reached its maximum run time; it rests for %d ms" % (self.name, self._rest_ms))
+
+    def _begin_rest(self) -> None:
+        self._rest = self._rest or self._node.after(self._rest_ms, self._end_rest)
+
+    def _end_rest(self) -> None:
+        self._rest, self._left_ms, self._overruled = None, self._max_on_ms, False
+        carry.put("relay " + self.name, 0)
+
+    def _report(self) -> None:
+        self._node.state(self.name, "on" if self.is_on else "off")
+
+
+def _parse(payload: bytes) -> tuple[bool, int | None]:
+    """Whether to switch on, and by when. Any `off` counts; an `on` must be flawless."""
+    try:
+        text = payload.decode().strip()
+        command: Any = json.loads(text) if text.startswith("{") else {"value": text}
+        value = command.pop("value").lower()
+    except (ValueError, KeyError, AttributeError):
+        raise ValueError(_FORMS)
+    if value == "off":
+        return False, None
+    if value == "on" and not command:
+        return True, None
+    if value == "on" and len(command) == 1 and isinstance(command.get("deadline"), int):
+        return True, command["deadline"]
+    raise ValueError(_FORMS)

@@ -1,0 +1,74 @@
+"""A number that is changed over MQTT and survives a reboot."""
+
+from mqnode import files, log
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from mqnode.node import Node
+
+
+class Setpoint:
+    """Obeys `set/<name>`, and reports `value` on `state/<name>`."""
+
+    def __init__(
+        self, node: "Node", name: str, default: float, *, low: float, high: float, step: float = 1
+    ) -> None:
+        """`step` is for a user interface. If it is an int, only whole numbers are taken."""
+        self.name, self.low, self.high, self.step = name, low, high, step
+        self._node = node
+        self._path = node.settings["data_dir"] + "/setpoints.json"
+        self.value = self._checked(default)
+        try:
+            self.value = self._checked(self._load().get(name, default))
+        except ValueError as reason:
+            log.warn("%s is back at its default: %s" % (name, reason))
+        node.command(name)(self.setpoint_command)
+        node.state(name, self.value)
+
+    def set(self, value: float) -> None:
+        self.value = self._checked(value)
+        self._node.state(self.name, self.value)
+        try:
+            values = self._load()
+            if values.get(self.name) != self.value:
+                values[self.name] = self.value
+                files.write(self._path, {"format": 1, "values": values})
+        except (OSError, ValueError) as reason:
+            log.warn("cannot save %s, so it holds only until a reboot: %s" % (self.name, reason))
+
+    def setpoint_command(self, payload: bytes) -> None:
+        try:
+            self.set(_number(payload))
+        except ValueError as reason:
+            if log.due("set " + self.name):
+                log.warn("ignored a command: %s" % reason)
+            self._node.state(self.name, self.value)
+
+    def _checked(self, value: object) -> float:
+        whole = isinstance(self.step, int)
+        if isinstance(value, (int, float)) and self.low <= value <= self.high:
+            if value == int(value):
+                return int(value)
+            if not whole:
+                return value
+        kind = "whole number" if whole else "number"
+        raise ValueError("%s takes a %s from %s to %s" % (self.name, kind, self.low, self.high))
+
+    def _load(self) -> dict[str, object]:
+        stored = files.read(self._path)
+        if not isinstance(stored, dict) or "format" not in stored:
+            return {}
+        if stored.get("format") != 1:
+            raise ValueError("%s is from a newer mqnode; deploy that, or delete it" % self._path)
+        values = stored.get("values")
+        return values if isinstance(values, dict) else {}
+
+
+def _number(payload: bytes) -> "Any":
+    """None for anything else. MicroPython's `float` alone takes "." for zero."""
+    try:
+        return float(payload.decode()) if any(48 <= byte <= 57 for byte in payload) else None
+    except ValueError:
+        return None

@@ -1,0 +1,134 @@
+"""mqnode.relay on the virtual board, in the cases that the greenhouse example leaves out."""
+
+import time
+
+import pytest
+
+PIN = 5
+
+pytestmark = pytest.mark.mqrig(app="relay_app.py")
+
+
+@pytest.fixture
+def board(board):
+    if board.kind != "virtual":
+        pytest.skip("needs the virtual board's pins")
+    return board
+
+
+def levels(board):
+    return [change.level for change in board.pin(PIN).history if change.level is not None]
+
+
+def tell(rig, name, payload=""):
+    """Returns the pump's state once the node has dealt with the command."""
+    rig.command(name, payload)
+    rig.command("look")
+    return rig.wait_for_message("is_on").json()
+
+
+def start(rig):
+    assert tell(rig, "pump", "on")
+    return rig.board.pin(PIN).wait_for(1)
+
+
+@pytest.mark.mqrig(constants={"MAX_ON_MS": 600})
+@pytest.mark.parametrize("commands", [["on"], ["off", "on"]])
+def test_no_stream_of_commands_outlasts_the_limit(rig, board, commands):
+    deadline = time.monotonic() + 30
+    while "it has to rest" not in rig.log:
+        assert time.monotonic() < deadline
+        for command in commands:
+            rig.command("pump", command)
+        time.sleep(0.1)
+    assert not tell(rig, "rule", "on")
+
+
+@pytest.mark.mqrig(constants={"MAX_ON_MS": 200, "REST_MS": 1000})
+def test_a_rule_starts_it_again_only_after_the_rest(rig, board):
+    rig.command("insist")
+    for value in ("on", "off", "on"):
+        rig.wait_for_state("pump", value)
+    board.pin(PIN).wait_for(1)
+    _, _, stopped, restarted = board.pin(PIN).history[:4]
+    assert restarted.monotonic_s - stopped.monotonic_s > 0.5
+
+
+def test_a_command_overrules_the_rule(rig):
+    assert tell(rig, "rule", "on")
+    assert not tell(rig, "pump", "OFF")
+    assert not tell(rig, "rule", "on")
+    assert tell(rig, "pump", " ON\n")
+    assert tell(rig, "rule", "")
+
+
+@pytest.mark.mqrig(constants={"REST_MS": 300})
+def test_the_rule_is_back_in_charge_after_the_rest(rig):
+    assert not tell(rig, "pump", "off")
+    rig.command("insist")
+    rig.wait_for_state("pump", "on")
+
+
+def test_only_a_flawless_on_counts_but_any_off(rig, board):
+    later_ms = int(time.time() * 1000) + 60_000
+    for payload in [
+        *(b"", b"1", b"onn", b"\xff\xfe", b"{", b'["on"]', b"{" + b'"a":[' * 500),
+        {"deadline": later_ms},
+        {"value": True},
+        {"value": "on", "dedline": later_ms},
+        *({"value": "on", "deadline": bad} for bad in (None, str(later_ms), later_ms // 1000)),
+    ]:
+        assert not tell(rig, "pump", payload), payload
+    assert "failed" not in rig.log
+    start(rig)
+    assert not tell(rig, "pump", {"value": "off", "deadline": 1, "other": 2})
+
+
+@pytest.mark.mqrig(time={"server": ""})
+def test_a_deadline_is_refused_while_the_time_is_unknown(rig):
+    assert not tell(rig, "pump", {"value": "on", "deadline": 2**42})
+    rig.wait_for_log("does not know the time")
+
+
+@pytest.mark.mqrig(constants={"MAX_ON_MS": 500})
+def test_the_timer_cuts_off_while_the_loop_is_blocked(rig, board):
+    rig.command("start_and_hang")
+    started = board.pin(PIN).wait_for(1)
+    assert board.pin(PIN).wait_for(0, timeout_s=20).monotonic_s > started.monotonic_s
+
+
+@pytest.mark.mqrig(constants={"MAX_ON_MS": 300, "TIMER": None})
+def test_the_loop_cuts_off_without_a_timer(rig, board):
+    rig.command("pump", "on")
+    rig.wait_for_log("maximum run time")
+    board.pin(PIN).wait_for(0)
+    assert levels(board) == [0, 1, 0]
+
+
+def test_a_stop_switches_off_and_says_so(rig, board):
+    start(rig)
+    rig.stop()
+    rig.wait_for_status("offline")
+    board.pin(PIN).wait_for(0)
+    assert rig.retained("state/pump").json()["value"] == "off"
+
+
+def test_a_crash_switches_off_and_earns_no_new_run(rig, board):
+    start(rig)
+    rig.skip_unread()
+    rig.command("crash")
+    rig.wait_for_log("app crashed")
+    rig.wait_for_status("offline")
+    rig.wait_for_status("online")
+    assert not tell(rig, "pump", "on")
+    assert levels(board) == [0, 1, 0, 0]
+
+
+def test_a_node_that_has_begun_to_sleep_stays_off(rig, board):
+    rig.wait_for_log("clock set")
+    rig.publish("awake", {"until": int(time.time() * 1000) + 600_000}, retain=True)
+    start(rig)
+    rig.command("sleep")
+    rig.wait_for_log("staying awake")
+    assert not tell(rig, "pump", "on")
+    assert levels(board) == [0, 1, 0]
