@@ -1,0 +1,62 @@
+"""Rehearses the battery sensor on the virtual board: `pytest` in this folder."""
+
+import time
+from itertools import pairwise
+
+import pytest
+
+SENSOR_PIN = 4
+
+pytestmark = pytest.mark.mqrig(app="main.py", tls=True, constants={"SLEEP_MS": 20})
+
+
+@pytest.fixture
+def board(board):
+    if board.kind != "virtual":
+        pytest.skip("needs the virtual board's sensor")
+    board.sensor = board.add_ds18b20(SENSOR_PIN, -3.25)
+    return board
+
+
+@pytest.mark.mqrig(constants={"SLEEP_MS": 600_000})
+def test_reports_and_then_sleeps_without_going_offline(rig):
+    rig.wait_for_log("sleeping for 600000 ms")
+    rig.wait_for_status("sleeping")
+    assert [each.json()["data"] for each in rig.messages("telemetry")] == [{"temp_c": -3.25}]
+    assert rig.retained("status").text == "sleeping"
+    assert rig.retained("info").json()["next_due_s"] == 600
+
+
+def test_reports_a_failed_sensor_and_still_sleeps(rig, board):
+    board.sensor.fault = "missing"
+    rig.wait_for_telemetry(lambda reading: reading["data"] == {"fault": "missing"})
+    rig.skip_unread()
+    rig.wait_for_log("sleeping for")
+
+
+def test_its_awake_time_is_measured_by_phase(rig):
+    rig.wait_for_status("sleeping")
+    result = rig.measure("awake_ms.max<20000", samples=2)
+    assert {"wifi", "tls", "app", "flush"} <= set(result.phases["awake_ms"])
+
+
+def test_fifty_wakes_with_the_broker_away_for_ten_lose_no_reading(rig, board):
+    def wakes(count):
+        """The host's time at the end of each, in Unix ms."""
+        return [1000 * rig.wait_for_log("sleeping for").time_s for _ in range(count)]
+
+    ends_ms = [1000 * board.log.lines()[0].time_s, *wakes(20)]
+    rig.proxy.refuse()
+    ends_ms += wakes(10)
+    back_s = time.monotonic()
+    rig.proxy.heal()
+    ends_ms += wakes(20)
+    rig.wait_for_telemetry(lambda reading: reading["ts"] > ends_ms[-1])
+
+    messages = {each.json()["boot"]: each for each in rig.messages("telemetry")}
+    readings = list(messages.values())[:50]
+    assert all(each.received_s > back_s for each in readings[21:30])
+    for (start_ms, end_ms), reading in zip(pairwise(ends_ms), readings, strict=True):
+        assert start_ms - 500 < reading.json()["ts"] < end_ms + 500
+    times_ms = [each.json()["ts"] for each in readings]
+    assert all(later - earlier > 500 for earlier, later in pairwise(times_ms))
