@@ -17,6 +17,7 @@ COMMANDS = (
     "run",
     "flash",
     "deploy",
+    "awake",
     "monitor",
     "watch",
     "doctor",
