@@ -27,6 +27,8 @@ RESTART = "rst:0xc (SW_CPU_RESET),boot:0x13 (SPI_FAST_FLASH_BOOT)"
 WAKE = "rst:0x5 (DEEPSLEEP_RESET),boot:0x13 (SPI_FAST_FLASH_BOOT)"
 PANIC = "Guru Meditation Error: Core  1 panic'ed (LoadProhibited). Exception was unhandled."
 WATCHDOG = "\x1b[0;31mE (61) task_wdt: Task watchdog got triggered. The following tasks\x1b[0m"
+CRASH = "   1.000 ERROR app crashed: OSError"
+ONLINE = "   2.000 INFO  online as shed"
 TRACEBACK = [
     "Traceback (most recent call last):",
     '  File "main.py", line 9, in <module>',
@@ -34,8 +36,8 @@ TRACEBACK = [
 ]
 
 
-def booted(cause):
-    return f"   0.412 INFO  boot shed, mqnode 0.1.0, reset: {cause}"
+def booted(cause, uptime_s=0):
+    return f"   {uptime_s}.412 INFO  boot shed, mqnode 0.1.0, reset: {cause}"
 
 
 def diagnose(lines, seconds_apart=1):
@@ -55,7 +57,7 @@ def notes(lines, seconds_apart=1):
     [
         ([POWER_ON, booted("power-on"), "hello", RESTART, booted("reset")], []),
         ([WAKE, booted("deep-sleep")] * 5, []),
-        ([booted("deep-sleep")] * 5, []),
+        ([booted("deep-sleep"), ONLINE] * 5, []),
         (["A fatal error occurred. The crash dump", PANIC, "Rebooting...", RESTART], ["panic"]),
         (
             [WATCHDOG, "abort() was called at PC 0x4", RESTART, booted("watchdog")],
@@ -70,7 +72,9 @@ def notes(lines, seconds_apart=1):
         (["waiting for download"], ["boot mode"]),
         ([*TRACEBACK, "KeyboardInterrupt: "], []),
         ([RESTART] * 6, ["boot loop"]),
-        ([booted("reset")] * 3, ["boot loop"]),
+        ([booted("reset"), ONLINE] * 3, ["boot loop"]),
+        ([POWER_ON, booted("power-on"), CRASH, booted("power-on", 1)] * 2, []),
+        ([CRASH, booted("reset", 1)] * 3, ["boot loop"]),
     ],
 )
 def test_each_failure_is_named_once(lines, names):
@@ -83,7 +87,7 @@ def test_a_traceback_is_named_by_its_innermost_frame():
 
 def test_slow_resets_are_a_loop_only_if_each_follows_a_crash():
     assert notes([RESTART] * 4, seconds_apart=60) == []
-    crash = ["   1.000 ERROR app crashed: OSError", "   1.100 INFO  stopped", RESTART]
+    crash = [CRASH, "   1.100 INFO  stopped", RESTART]
     assert notes(crash * 3, seconds_apart=60) == ["boot loop: 3 resets in 360 s (app crash)"]
 
 

@@ -1,5 +1,6 @@
 """Gives every line of a serial log a level, and names crashes, resets and boot loops."""
 
+import math
 import re
 from collections import deque
 from dataclasses import dataclass
@@ -51,6 +52,7 @@ class Diagnoser:
         self._boots: deque[tuple[float, str | None]] = deque(maxlen=_LOOP_BOOTS)
         self._looping = False
         self._heard_rom = False
+        self._uptime_s = math.inf
         self._traceback_at: str | None = None
 
     def read(self, line: LogLine) -> list[Entry]:
@@ -79,16 +81,19 @@ class Diagnoser:
         return ("ERROR" if self._fault in ("panic", "watchdog reset") else "INFO"), []
 
     def _node_line(self, line: LogLine) -> list[str]:
-        boot = _NODE_BOOT.match(line.message)
-        heard_rom, self._heard_rom = self._heard_rom, self._heard_rom and not boot
-        # Native USB loses the ROM's lines, and then the node's own word has to do.
-        if boot and not heard_rom and boot[1] != "soft":
-            return self._boot(boot[1], line.monotonic_s)
-        if line.message.startswith("app crashed"):
+        boot, crashed = _NODE_BOOT.match(line.message), line.message.startswith("app crashed")
+        reset_name = boot[1] if boot else ""
+        # Native USB loses the ROM's lines. A reset then shows as uptime that has gone back.
+        went_back = (line.uptime_s or 0) < self._uptime_s and not self._heard_rom
+        self._uptime_s, self._heard_rom = line.uptime_s or 0, False
+        notes = []
+        if went_back and (boot or crashed) and reset_name != "soft":
+            notes = self._boot(reset_name, line.monotonic_s)
+        if crashed:
             self._fault = "app crash"
         elif self._fault in _ADVICE:
             self._fault = None  # The node runs, so the marker was only somebody's print.
-        return []
+        return notes
 
     def _traceback_line(self, text: str) -> list[str]:
         if frame := _FRAME.match(text):
