@@ -31,6 +31,6 @@ def _load() -> "dict[str, Any]":
         if stored.startswith(_MARK) and machine.reset_cause() != machine.PWRON_RESET:
             try:
                 _values.update(json.loads(stored[len(_MARK) :]))
-            except ValueError:
+            except (ValueError, TypeError):
                 pass
     return _values

@@ -1,0 +1,82 @@
+"""The watchdog, crashes and deep sleep."""
+
+import itertools
+import json
+import re
+import time
+
+import pytest
+
+from support.virtual import mpremote
+
+SLEEPER = "node.telemetry(1)\nnode.sleep(100)"
+
+
+def test_a_frozen_loop_is_reset_and_info_says_why(field):
+    app = """
+        @node.command("freeze")
+        def freeze(payload):
+            while True:
+                pass
+
+        node.run()
+    """
+    field.start(app, loop={"watchdog_s": 2}).wait_status("online")
+    field.client.publish(field.topic("set/freeze"), "1")
+    field.until(lambda: "watchdog" in [info["reset"] for info in field.json("info")])
+
+
+def test_the_watchdog_leaves_a_healthy_loop_and_the_repl_alone(field):
+    field.proxy.refuse()
+    field.start(loop={"watchdog_s": 2})
+    field.log.wait_for(r"^ +[3-9]\.\d+ WARN")
+    assert "awake" in mpremote(field.board, "exec", "import time; time.sleep(3); print('awake')")
+    assert field.log.text().count("rst:") == 1
+
+
+def test_an_app_that_crashes_at_start_is_reported_and_restarted_ever_more_slowly(field):
+    field.start("def setup():\n    raise OSError('no sensor')\nsetup()")
+    field.until(lambda: field.log.text().count("app crashed") == 2)
+    assert re.findall(r"restart in (\d+) ms", field.log.text()) == ["1000", "2000"]
+    assert field.wait("info")[0]["crash"].startswith("OSError: no sensor (app.py:5 in setup <")
+    assert "no sensor" in field.wait("log")[0]["text"]
+    assert set(field.statuses()) == {"offline"}
+
+
+def test_the_boot_after_a_crash_tells_the_reason_too(field):
+    field.start("assert machine.reset_cause() != machine.PWRON_RESET, 'cold'\nnode.run()")
+    field.wait_status("online")
+    field.until(lambda: field.json("info")[-1]["next_due_s"] == 60)
+    assert field.json("info")[-1]["crash"].startswith("AssertionError: cold")
+
+
+def test_sleep_delivers_says_sleeping_and_fires_no_will(field):
+    readings = field.start(SLEEPER).wait("telemetry", 4)
+    assert field.statuses()[:6] == ["online", "sleeping"] * 3
+    assert len({reading["boot"] for reading in readings}) == len(readings)
+    info = [info for info in field.json("info") if "awake_ms" in info][-1]
+    assert (info["reset"], info["sleep_ms"], info["next_due_s"]) == ("deep-sleep", 100, 1)
+    assert info["awake_ms"].pop("total") == pytest.approx(sum(info["awake_ms"].values()), abs=20)
+
+
+def test_without_a_network_wakes_keep_their_readings_and_mostly_leave_the_radio_off(field):
+    field.board.set_wifi(False)
+    field.start(SLEEPER, loop={"awake_budget_s": 1})
+    field.until(lambda: field.log.text().count("sleeping for") >= 10)
+    back_ms = time.time() * 1000
+    field.board.set_wifi(True)
+    sleeps = [line for line in field.log.lines() if "sleeping for" in line.text][:10]
+    assert [line.uptime_s > 0.6 for line in sleeps].count(True) == 4
+    assert max(line.uptime_s for line in sleeps) < 2.5
+    times = [reading["ts"] for reading in field.wait("telemetry", 10)[:10]]
+    assert all(later - earlier >= 100 for earlier, later in itertools.pairwise(times))
+    assert back_ms - 30_000 < times[0] < times[-1] < back_ms
+
+
+def test_a_stay_awake_request_holds_until_it_expires(field):
+    until_ms = int(time.time() * 1000) + 3000
+    field.client.publish(field.topic("awake"), json.dumps({"until": until_ms}), retain=True)
+    field.start("node.sleep(60_000)")
+    asleep = field.log.wait_for(r"sleeping for \d+")
+    assert asleep.time_s * 1000 > until_ms - 200
+    field.wait_status("sleeping")

@@ -1,0 +1,178 @@
+"""What the broker is told about the node, and what it keeps."""
+
+import time
+
+from mqrig.brokers.mosquitto import Mosquitto
+from mqrig.client import Client
+from support.field import Field
+
+
+def test_a_late_will_does_not_leave_a_live_node_offline(field):
+    field.start().wait_status("online")
+    field.client.publish(field.topic("status"), "offline", retain=True)
+    field.until(lambda: field.statuses() == ["online", "offline", "online"])
+    assert field.retained()["status"].text == "online"
+    assert len(field.proxy.connections) == 1
+
+
+def test_stop_delivers_everything_says_offline_once_and_ends_run(field):
+    field.start("""
+        @node.command("stop")
+        def stop(payload):
+            for number in range(100):
+                node.telemetry(number)
+            node.stop()
+            print("after stop", node.backlog)
+
+        node.run()
+        print("after run")
+    """).wait_status("online")
+    field.client.publish(field.topic("set/stop"), "now")
+    field.log.wait_for("after run")
+    assert "after stop 0" in field.log.text()
+    assert field.retained()["status"].text == "offline"
+    assert [reading["data"] for reading in field.wait("telemetry", 100)] == list(range(100))
+    assert field.statuses() == ["online", "offline"]
+    assert field.board.open_sockets == 0
+
+
+def test_stop_keeps_its_deadline_on_a_silent_link_and_saves_the_readings(field):
+    field.start("""
+        @node.every(20)
+        def sample():
+            node.telemetry(1)
+
+        node.run()
+    """).wait("telemetry")
+    field.proxy.strand()
+    time.sleep(0.2)
+    field.board.interrupt()
+    stopped = field.log.wait_for("stopped", timeout_s=10)
+    field.board.reset()
+    first_boot = field.json("telemetry")[0]["boot"]
+    field.until(lambda: field.json("telemetry")[-1]["boot"] != first_boot)
+    earlier = {r["seq"] for r in field.json("telemetry") if r["boot"] == first_boot}
+    assert earlier == set(range(len(earlier)))
+    assert len(earlier) > 5
+    assert stopped.uptime_s < 10
+
+
+def test_a_broker_that_lost_everything_is_refilled(tmp_path):
+    app = """
+        node.state("door", "open")
+        node.subscribe("other/+", lambda *message: node.state("heard", message), 1)
+        node.run()
+    """
+    with Mosquitto() as broker, Field(broker, tmp_path) as field:
+        field.start(app).wait("state/door")
+        field.until(lambda: field.json("state/door")[-1]["ts"])
+        before = field.json("state/door")[-1]
+        broker.restart()
+        field.until(lambda: len(field.retained()) == 3)
+        retained = field.retained()
+        assert sorted(retained) == ["info", "state/door", "status"]
+        assert retained["state/door"].json() == before
+        assert retained["info"].json()["connects"] == 2
+        field.client.wait_connected()
+        field.client.publish("other/é", "温")
+        assert field.wait("state/heard")[0]["value"] == ["other/é", "温", False]
+
+
+def test_a_client_id_in_use_elsewhere_is_named(field):
+    field.start().wait_status("online")
+    with Client(field.broker.address, client_id=field.id):
+        field.log.wait_for("client id in use elsewhere")
+
+
+def test_a_wrong_password_is_named_and_never_logged(tmp_path):
+    with Mosquitto(login=True) as broker, Field(broker, tmp_path) as field:
+        field.start(address={"password": "hunter2-wrong"})
+        field.log.wait_for("mqtt failed: .*not authorized; check the user name and password")
+        assert "hunter2" not in field.log.text()
+        field.start().wait_status("online")
+        assert broker.address.password not in field.log.text()
+
+
+def test_a_message_larger_than_the_heap_costs_nothing(field):
+    app = "node.command('size')(lambda payload: node.state('size', len(payload)))\nnode.run()"
+    field.start(app, loop={"health_s": 1}, broker={"keepalive_s": 30}).wait_status("online")
+    field.client.publish(field.topic("set/size"), bytes(2_000_000))
+    field.client.publish(field.topic("set/size"), bytes(4096))
+    assert [state["value"] for state in field.wait("state/size")] == [4096]
+    field.until(lambda: any(health["oversize"] == 1 for health in field.json("health")))
+    assert len(field.proxy.connections) == 1
+
+
+def test_malformed_bytes_cost_one_reconnect(field):
+    field.start().wait_status("online")
+    for connects, junk in enumerate((b"\xff\xff\xff", b"\x30\x04\x00\x02\xc3\x28"), 2):
+        field.proxy.inject(junk)
+        field.until(lambda: field.json("info")[-1]["connects"] == connects)  # noqa: B023
+    assert len(field.proxy.connections) == 3
+    assert "not MQTT" in field.log.text()
+    assert "not UTF-8" in field.log.text()
+
+
+def test_half_a_packet_does_not_hold_the_schedule(field):
+    app = "node.every(20)(lambda: node.telemetry(1, qos=0))\nnode.run()"
+    field.start(app, broker={"keepalive_s": 60}).wait("health")
+    field.proxy.inject(b"\x30\x7f\x00\x01t")
+    field.wait("telemetry", len(field.messages("telemetry")) + 20)
+    assert len(field.proxy.connections) == 1
+
+
+def test_a_backlog_does_not_hold_up_commands(field):
+    field.proxy.delay(20)
+    field.start("""
+        for number in range(1500):
+            node.telemetry(number)
+        node.command("ping")(lambda payload: node.state("backlog", node.backlog))
+        node.run()
+    """).wait_status("online")
+    field.client.publish(field.topic("set/ping"), "1")
+    assert field.wait("state/backlog")[0]["value"] > 100
+    field.proxy.heal()
+    assert [reading["data"] for reading in field.wait("telemetry", 1500)] == list(range(1500))
+
+
+def test_a_full_flash_does_not_stop_the_node_and_health_counts_the_loss(field):
+    field.board.set_flash_full(True)
+    field.start("for number in range(1000):\n    node.telemetry(number)\nnode.run()")
+    dropped = field.wait("health")[0]["dropped"]
+    readings = field.wait("telemetry", 1000 - dropped)
+    assert 0 < dropped < 900
+    assert [reading["seq"] for reading in readings] == list(range(dropped, 1000))
+    assert "is it full?" in field.wait("log")[0]["text"]
+
+
+def test_probes_cannot_disturb_a_deployed_node(field):
+    field.start().wait_status("online")
+    field.client.publish(field.topic("probe/in/control"), '{"id": 1, "do": "stop"}')
+    field.client.publish(field.topic("probe/in/gaps"), b"\xff junk")
+    field.client.publish(field.topic("probe/in/echo"), b"\xff\n")
+    (echo,) = field.until(lambda: field.messages("probe/out/echo"))
+    assert echo.payload.partition(b"\n")[2] == b"\xff\n"
+    assert not field.messages("probe/out/control")
+    assert field.statuses() == ["online"]
+
+
+def test_the_node_runs_as_an_asyncio_task(field):
+    field.start("""
+        import asyncio
+
+        async def main():
+            task = asyncio.create_task(node.run_async())
+            for number in range(3):
+                node.telemetry(number)
+                await asyncio.sleep_ms(20)
+            while node.backlog:
+                await asyncio.sleep_ms(20)
+            task.cancel()
+            await asyncio.sleep_ms(20)
+            print("running:", node.running)
+
+        asyncio.run(main())
+    """)
+    field.log.wait_for("running: False")
+    field.wait_status("offline")
+    assert [reading["data"] for reading in field.json("telemetry")] == [0, 1, 2]

@@ -1,0 +1,30 @@
+"""Runs the checks in unit/ under MicroPython itself, in its 64-bit and 32-bit builds."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from mqrig import paths
+from mqrig.tools import programs
+
+UNIT = Path(__file__).parent / "unit"
+BUILDS = {"64-bit": programs.micropython, "32-bit": programs.micropython_32bit}
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("module", sorted(UNIT.glob("check_*.py")), ids=lambda path: path.stem)
+def test_under_micropython(module, build, tmp_path):
+    path = f"{UNIT}:{paths.FIRMWARE}:{programs.umqtt()}:.frozen"
+    done = subprocess.run(
+        [*BUILDS[build](), "-X", "heapsize=8M", UNIT / "runner.py", module.stem],
+        env={"MICROPYPATH": path},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    written = re.findall(r"^def (test_\w+)", module.read_text(), re.MULTILINE)
+    passed = re.findall(r"^PASS (\w+)", done.stdout, re.MULTILINE)
+    assert written
+    assert sorted(passed) == sorted(written), done.stdout[-6000:] + done.stderr

@@ -1,0 +1,42 @@
+from fakes import publish_packet, raises
+
+from mqnode.codec import Codec
+
+
+def test_connect_has_a_clean_session_a_retained_will_and_the_login():
+    codec = Codec()
+    codec.connect("id", (b"u", b""), 300, (b"s", b"offline"))
+    body = b"\0\x04MQTT\x04\xee\x01\x2c" + b"\0\x02id" + b"\0\x01s\0\x07offline" + b"\0\x01u\0\0"
+    assert codec.take() == bytes((0x10, len(body))) + body
+
+
+def test_publishes_match_an_independent_encoder():
+    codec, topic = Codec(), "grüße/温度".encode()
+    for size in (0, 100, 127, 128, 16384, 5):
+        for packet_id in (0, 1, 65535):
+            codec.publish(topic, b"x" * size, size == 100, packet_id)
+            assert codec.take() == publish_packet(topic, b"x" * size, packet_id, size == 100)
+
+
+def test_a_long_filter_gets_a_two_byte_length():
+    for size, length in ((122, b"\x7f"), (123, b"\x80\x01"), (1000, b"\xed\x07")):
+        codec = Codec()
+        codec.ping()
+        codec.subscribe(b"f" * size, 1, 0x0102)
+        body = b"\x01\x02" + size.to_bytes(2, "big") + b"f" * size + b"\x01"
+        assert codec.take() == b"\xc0\0\x82" + length + body
+
+
+def test_decoding_acknowledges_qos_1_only():
+    codec = Codec()
+    assert codec.decode(publish_packet(b"a", b"")) == (b"a", b"")
+    assert codec.decode(publish_packet(b"b", b"\xff" * 200, 258)) == (b"b", b"\xff" * 200)
+    assert codec.take() == b"\x40\x02\x01\x02"
+
+
+def test_half_a_packet_is_never_sent():
+    codec = Codec()
+    codec.ping()
+    assert raises(TypeError, "", codec.publish, b"topic", [1, 2, 3], False, 0)
+    codec.disconnect()
+    assert codec.take() == b"\xc0\0\xe0\0"

@@ -1,0 +1,163 @@
+"""The API, on a node whose broker cannot be reached."""
+
+import json
+
+import fakes
+from fakes import advance, raises
+
+from mqnode import Node, log
+from mqnode.checks import to_json
+from mqnode.framer import LinkError
+from mqnode.router import matches
+from mqnode.uptime import uptime_ms
+
+
+def new_node():
+    node = Node(fakes.settings(id="n"))
+    node.link.retry_in(10**8)
+    return node
+
+
+def test_the_default_id_comes_from_the_mac():
+    assert Node(fakes.settings()).topic("status") == "devices/esp32-240ac4010203/status"
+
+
+def test_bad_calls_raise_at_once_and_name_the_cause():
+    node = new_node()
+    for topic, words in (("", "1 to"), ("a/+", "wildcard"), ("#", "wildcard"), ("a\0", "control")):
+        assert raises(ValueError, words, node.publish, topic, "x")
+    for topic_filter in ("a/#/b", "a#", "a/b+", "#/"):
+        assert raises(ValueError, "fill a level", node.subscribe, topic_filter, print)
+    assert raises(UnicodeError, "", node.publish, b"\xff", "x")
+    assert raises(ValueError, "QoS", node.publish, "a", "x", 2)
+    assert raises(ValueError, "QoS", node.subscribe, "a", print, 2)
+    assert raises(TypeError, "str or bytes, not int", node.publish, "a", 5)
+    assert raises(ValueError, "at most", node.publish, "a", bytes(40_000))
+    assert raises(ValueError, "at most", node.telemetry, "x" * 20_000)
+    assert raises(TypeError, "no form for set", node.telemetry, {"a": {1}})
+    assert raises(ValueError, "wildcard", node.state, "a/#", 1)
+    assert raises(ValueError, "milliseconds", node.every, 0.5)
+    assert raises(TypeError, "without ()", node.after, 5, None)
+    assert node.backlog == 0
+
+
+def test_json_is_always_valid():
+    nan, inf = float("nan"), float("inf")
+    assert to_json([nan, {"a": (inf, -inf)}, 1.5]) == '[null, {"a": [null, null]}, 1.5]'
+    text = 'nan "\\ \n\x01 é 温 😀'
+    assert json.loads(to_json({text: text.encode(), 5: True})) == {text: text, "5": True}
+    circular = []
+    circular.append(circular)
+    assert raises(ValueError, "nested", to_json, circular)
+
+
+def test_a_failing_task_is_logged_once_counted_always_and_blamed():
+    node, runs = new_node(), []
+
+    @node.every(10)
+    def broken():
+        advance(4)
+        raise ValueError("bad\nsensor")
+
+    node.every(10)(lambda: runs.append(1))
+    for _ in range(10):
+        node.loop.step()
+        waiting_since = fakes.time.ticks_us()
+        advance(6)
+        node.gaps.listened(waiting_since)
+    assert (node.loop.errors, len(runs), len(log.recent)) == (10, 10, 1)
+    assert fakes.warnings().startswith("broken failed: ValueError: bad\\x0asensor (check_node.py:")
+    assert (node.gaps.longest_task, node.gaps.longest_us) == ("broken", 4000)
+
+
+def test_time_between_the_apps_own_steps_is_a_gap():
+    node = new_node()
+    node.step()
+    advance(250)
+    node.step()
+    assert (node.gaps.longest_task, node.gaps.longest_us) == ("(app loop)", 250_000)
+
+
+def test_an_async_task_is_not_dropped_silently():
+    node = new_node()
+
+    @node.every(10)
+    async def forgotten():
+        pass
+
+    node.step()
+    assert "async function" in fakes.warnings()
+
+
+def test_a_clock_step_does_not_move_the_schedule():
+    node, runs = new_node(), []
+    node.every(100)(lambda: runs.append(uptime_ms()))
+    for step in range(50):
+        node.clock.set(1_800_000_000_000 + (-1) ** step * 10**9)
+        node.step()
+        advance(10)
+    assert runs == [0, 100, 200, 300, 400]
+
+
+def test_retained_commands_and_their_removal_do_nothing():
+    node, got = new_node(), []
+    node.command("pump")(got.append)
+    for payload, retained in ((b"old", True), (b"", False), (b"new", False), (b"", False)):
+        node.router.deliver("devices/n/set/pump", payload, retained, 1)
+    assert got == [b"new", b""]
+    assert "ignored the retained command pump" in fakes.warnings()
+
+
+def test_filters_match_as_the_specification_says():
+    for topic_filter, topic, expected in (
+        ("a/#", "a", True),
+        ("a/#", "a/b/c", True),
+        ("a/+", "a/", True),
+        ("a/+", "a", False),
+        ("a/+", "a/b/c", False),
+        ("+/+", "/a", True),
+        ("+", "/a", False),
+        ("#", "$SYS/x", False),
+        ("+/x", "$SYS/x", False),
+        ("$SYS/#", "$SYS/x", True),
+    ):
+        assert matches(topic_filter.split("/"), topic.split("/")) == expected, (topic_filter, topic)
+
+
+def test_the_publish_queue_is_bounded_and_drops_the_oldest():
+    node = new_node()
+    for number in range(1000):
+        node.publish("t", "%0100d" % number, 1)
+    assert node.backlog + node.queue.dropped == 1000
+    assert 150 < node.backlog < 330
+    assert int(node.queue.waiting[-1][1]) == 999
+
+
+def attempts_in_ten_minutes(node, lifetime_ms):
+    link, times, end_ms = node.link, [], uptime_ms() + 600_000
+    while uptime_ms() < end_ms:
+        times.append(uptime_ms())
+        link._go_online()
+        advance(lifetime_ms)
+        link.fail(EOFError())
+        advance(fakes.time.ticks_diff(link._deadline, fakes.time.ticks_ms()))
+    return times
+
+
+def test_back_off_has_jitter_and_a_cap_and_stays_under_20_a_minute():
+    for lifetime_ms in (0, 1000, 4999, 5001):
+        times = attempts_in_ten_minutes(new_node(), lifetime_ms)
+        waits = [later - earlier - lifetime_ms for earlier, later in zip(times, times[1:])]
+        assert all(later - earlier > 60_000 for earlier, later in zip(times, times[19:]))
+        assert waits[0] <= 500
+        assert max(waits) <= 20_000
+        assert len(set(waits[-10:])) > 3
+        assert (min(waits[-10:]) >= 10_000) == (lifetime_ms < 5000)
+
+
+def test_only_repeated_hang_ups_are_blamed_on_the_client_id():
+    link = new_node().link
+    for error, blamed in ((EOFError(), False), (EOFError(), True), (LinkError("silent"), False)):
+        link._go_online()
+        link.fail(error)
+        assert ("client id in use" in log.recent[-1][2]) == blamed

@@ -1,0 +1,135 @@
+import fakes
+from fakes import advance, publish_packet, raises
+
+from mqnode.framer import LinkError
+from mqnode.gaps import Gaps
+from mqnode.session import Session
+from mqnode.transport import Transport
+
+BUDGET_US = 1000
+
+
+class Wire:
+    """A socket, and the poller that watches it."""
+
+    def __init__(self):
+        self.incoming, self.writes, self.room = b"", [], 1 << 20
+
+    def readinto(self, buffer):
+        piece, self.incoming = self.incoming[: len(buffer)], self.incoming[len(buffer) :]
+        buffer[: len(piece)] = piece
+        return len(piece) or None
+
+    def write(self, data):
+        piece = data[: self.room]
+        self.room -= len(piece)
+        self.writes.append(piece)
+        return len(piece) or None
+
+    def modify(self, stream, mask):
+        self.mask = mask
+
+
+def open_session(deliver=None, connack=b"\x20\x02\0\0"):
+    wire = Wire()
+    transport = Transport(wire)
+    transport._stream = wire
+    session = Session(transport, fakes.settings()["broker"], Gaps(), deliver)
+    receive(session, wire, connack)
+    return session, wire
+
+
+def receive(session, wire, data):
+    wire.incoming += data
+    session.receive(BUDGET_US)
+
+
+def test_packet_ids_wrap_past_zero_and_past_one_still_in_flight():
+    session, wire = open_session()
+    acknowledged = []
+    session.publish(b"t", b"", 1, False)
+    session._last_id = 65533
+    for name in "abc":
+        session.publish(b"t", b"", 1, False, (acknowledged.append, name))
+    assert sorted(session.inflight) == [1, 2, 65534, 65535]
+    receive(session, wire, b"\x40\x02\0\x02" + b"\x40\x02\xff\xfe" + b"\x40\x02\0\x09")
+    assert acknowledged == ["c", "a"]
+
+
+def test_a_packet_is_one_write_and_a_short_write_resumes():
+    session, wire = open_session()
+    session.publish(b"topic", b"one", 1, False)
+    assert session.flush()
+    assert wire.writes == [publish_packet(b"topic", b"one", 1)]
+    wire.writes, wire.room = [], 4
+    session.publish(b"topic", b"two", 0, False)
+    assert not session.flush()
+    session.publish(b"topic", b"three", 0, False)
+    assert not session.flush()
+    assert wire.mask == 5
+    wire.room = 100
+    assert session.flush()
+    assert wire.mask == 1
+    assert b"".join(wire.writes) == b"".join(
+        publish_packet(b"topic", p) for p in (b"two", b"three")
+    )
+
+
+def test_silence_is_noticed_within_one_and_a_half_keep_alives_also_while_publishing():
+    session, _ = open_session()
+    for tenths in range(1, 450):  # noqa: B007
+        advance(100)
+        session.publish(b"t", b"", 0, False)
+        if raises(LinkError, "pings", session.keep_alive):
+            break
+    assert 300 <= tenths < 440
+
+
+def test_a_broker_that_answers_pings_but_never_acknowledges_is_left():
+    session, wire = open_session()
+
+    def ping_and_answer():
+        advance(18_000)
+        session.keep_alive()
+        receive(session, wire, b"\xd0\0")
+
+    for _ in range(10):
+        ping_and_answer()
+    session.publish(b"t", b"", 1, False)
+    assert raises(LinkError, "acknowledge", lambda: [ping_and_answer() for _ in range(4)])
+
+
+def test_a_burst_is_drained_in_one_pass_until_the_budget_ends():
+    got = []
+    session, wire = open_session(lambda *message: got.append(message))
+    receive(session, wire, publish_packet(b"t", b"x" * 50, 9, True) * 100)
+    assert got == [("t", b"x" * 50, True, 1)] * 100
+    assert not session.unread
+    session, wire = open_session(lambda *message: advance(1))
+    receive(session, wire, publish_packet(b"t", b"") * 100)
+    assert session.unread
+
+
+def test_an_oversize_message_is_acknowledged_and_counted():
+    got = []
+    session, wire = open_session(lambda _topic, payload, *_: got.append(len(payload)))
+    receive(session, wire, publish_packet(b"t", bytes(4097), 7) + publish_packet(b"t", bytes(4096)))
+    session.flush()
+    assert (got, session.oversize, wire.writes) == ([4096], 1, [b"\x40\x02\0\x07"])
+    assert "max_message_bytes" in fakes.warnings()
+
+
+def test_every_refusal_is_in_plain_words():
+    reasons = ("3.1.1", "client id", "unavailable", "password", "not authorized", "code 6")
+    for code, words in enumerate(reasons, 1):
+        assert raises(LinkError, words, open_session, None, b"\x20\x02\0" + bytes((code,)))
+    session, wire = open_session()
+    session.subscribe("secret/#", 0)
+    receive(session, wire, b"\x90\x03\0\x01\x80")
+    assert "refused the subscription to secret/#" in fakes.warnings()
+    assert not session.subscribing
+
+
+def test_packets_out_of_turn_end_the_connection():
+    assert raises(LinkError, "out of turn", open_session, None, b"\xd0\0")
+    assert raises(LinkError, "out of turn", open_session, None, b"\x20\x02\0\0" * 2)

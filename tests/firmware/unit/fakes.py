@@ -1,0 +1,119 @@
+"""An ESP32's clock and RTC that move only when a test says so. Import it before mqnode."""
+
+import sys
+import time as real_time
+
+PERIOD = 1 << 30
+EPOCH_S = 946_684_800
+
+
+class Time:
+    now_us = (PERIOD - 5000) * 1000  # Both tick counters wrap five seconds in.
+    rtc_lead_us = 0
+    epoch_s = EPOCH_S
+
+    def __init__(self):
+        # `from time import` takes a method only if it is a plain attribute.
+        for name in ("ticks_ms", "ticks_us", "ticks_diff", "ticks_add", "sleep_ms"):
+            setattr(self, name, getattr(self, name))
+
+    def ticks_ms(self):
+        return self.now_us // 1000 % PERIOD
+
+    def ticks_us(self):
+        return self.now_us % PERIOD
+
+    def ticks_diff(self, end, start):
+        return (end - start + PERIOD // 2) % PERIOD - PERIOD // 2
+
+    def ticks_add(self, ticks, delta):
+        if not -PERIOD // 2 < delta < PERIOD // 2:
+            raise OverflowError("ticks interval overflow")
+        return (ticks + delta) % PERIOD
+
+    def sleep_ms(self, ms):
+        self.now_us += ms * 1000
+
+    def time_ns(self):
+        return (self.now_us + self.rtc_lead_us) * 1000
+
+    def gmtime(self, seconds):
+        return real_time.gmtime(seconds + self.epoch_s)[:8]
+
+
+class Machine:
+    PWRON_RESET, HARD_RESET, WDT_RESET, DEEPSLEEP_RESET = 1, 2, 3, 4
+    cause = PWRON_RESET
+    kept = b""
+
+    def reset_cause(self):
+        return self.cause
+
+    def unique_id(self):
+        return b"\x24\x0a\xc4\x01\x02\x03"
+
+    def RTC(self):  # noqa: N802
+        return self
+
+    def memory(self, content=None):
+        self.kept = content or self.kept
+        return self.kept
+
+    def datetime(self, fields):
+        year, month, day, _, hour, minute, second, us = fields
+        # Days from the civil date; the unix port's mktime would use the local time zone.
+        year, month = divmod(year * 12 + month - 3, 12)
+        days = year * 365 + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day
+        seconds = (((days - 719_469) * 24 + hour) * 60 + minute) * 60 + second - time.epoch_s
+        time.rtc_lead_us = seconds * 1_000_000 + us - time.now_us
+
+
+time = sys.modules["time"] = Time()
+machine = sys.modules["machine"] = Machine()
+advance = time.sleep_ms
+
+
+def reboot(cause):
+    from mqnode import carry, log, uptime
+
+    machine.cause = cause
+    if cause == machine.PWRON_RESET:
+        time.rtc_lead_us = -time.now_us
+    carry._values = None
+    uptime._tick, uptime._total_ms = time.ticks_ms(), 0
+    log.recent.clear()
+    log._last_ms.clear()
+
+
+def settings(**changes):
+    from mqnode.settings import load
+
+    given = {"broker": {}, "time": {"server": ""}}
+    given.update(changes)
+    given["broker"]["host"] = "127.0.0.1"
+    return load(given)
+
+
+def warnings():
+    from mqnode import log
+
+    return " | ".join(text for _, _, text in log.recent)
+
+
+def raises(kind, words, function, *arguments):
+    try:
+        function(*arguments)
+    except kind as error:
+        return words in str(error)
+    return False
+
+
+def publish_packet(topic, payload, packet_id=0, retain=False):
+    """An encoder that shares nothing with umqtt."""
+    body = len(topic).to_bytes(2, "big") + topic
+    body += (packet_id.to_bytes(2, "big") if packet_id else b"") + payload
+    header, length = [0x30 | (2 if packet_id else 0) | retain], len(body)
+    while length > 127:
+        header.append(length % 128 + 128)
+        length //= 128
+    return bytes(header + [length]) + body

@@ -1,0 +1,22 @@
+"""Runs each `test_` function of one module, in a fresh folder and on a freshly powered board."""
+
+import os
+import random
+import sys
+
+import fakes
+
+module = __import__(sys.argv[1])
+home = os.getcwd()
+for name in sorted(name for name in dir(module) if name.startswith("test_")):
+    os.mkdir(home + "/" + name)
+    os.chdir(home + "/" + name)
+    random.seed(1)
+    fakes.reboot(fakes.machine.PWRON_RESET)
+    try:
+        getattr(module, name)()
+    except Exception as error:
+        print("FAIL", name)
+        sys.print_exception(error)
+    else:
+        print("PASS", name)
