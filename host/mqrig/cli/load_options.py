@@ -1,12 +1,11 @@
 """What `fleet`, `ingest` and `fanin` share."""
 
-import math
 import os
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel
-from typer import BadParameter, Option
+from typer import Option
 
 from mqrig.address import BrokerAddress
 from mqrig.errors import UsageError
@@ -14,14 +13,7 @@ from mqrig.fanin.readings import MAX_PAYLOAD_BYTES
 
 
 def number(help: str, least: float, most: float, metavar: str = "N") -> Any:
-    """An option with a range, which NaN would otherwise slip through."""
-
-    def refuse_nan(value: Any) -> Any:
-        if any(map(math.isnan, value if isinstance(value, list) else [value or 0])):
-            raise BadParameter("give a number")
-        return value
-
-    return Option(min=least, max=most, metavar=metavar, help=help, callback=refuse_nan)
+    return Option(min=least, max=most, metavar=metavar, help=help)
 
 
 Devices = Annotated[int, number("Devices, each on its own connection.", 1, 100_000)]

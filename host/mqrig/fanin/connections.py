@@ -1,6 +1,7 @@
 """Thousands of paho clients on one event loop, with one descriptor each."""
 
 import contextlib
+import os
 import resource
 import selectors
 import socket
@@ -12,7 +13,8 @@ from typing import Any
 from mqrig.errors import RigError
 from mqrig.fanin.device import Device
 
-_SPARE_DESCRIPTORS = 128
+_LOW_DESCRIPTORS = 64
+_SPARE_DESCRIPTORS = 2 * _LOW_DESCRIPTORS
 _DIALERS = 8
 _MAX_HANDSHAKES = 64  # Under Mosquitto's listen queue of 100, past which a SYN waits a second.
 _RETRY_S = 1.0
@@ -46,6 +48,7 @@ class Connections:
         self._dialing: dict[Device, Future[Any]] = {}
         self._greeting: set[Device] = set()
         self._open: dict[Device, selectors.SelectorKey] = {}
+        self._held: list[int] = []
         self._rounds: deque[Device] = deque()
         self._round_s = time.monotonic()
 
@@ -98,6 +101,7 @@ class Connections:
         for device in [*self._open, *self._dialing]:
             device.paho.disconnect()
         self._selector.close()
+        self._hold_low_descriptors(False)
 
     def _read(self, device: Device) -> None:
         device.paho.loop_read()
@@ -122,11 +126,19 @@ class Connections:
             else:
                 self._open[device] = key
                 self._greeting.add(device)
+        self._hold_low_descriptors(bool(self._to_dial or self._dialing))
         while self._to_dial and self._to_dial[0][0] <= now_s:
             if len(self._dialing) + len(self._greeting) >= _MAX_HANDSHAKES:
                 break
             device = self._to_dial.popleft()[1]
             self._dialing[device] = self._dialers.submit(device.paho.reconnect)
+
+    def _hold_low_descriptors(self, hold: bool) -> None:
+        """Keep some from the devices: other paho clients use select(), which ends at 1023."""
+        while hold and len(self._held) < _LOW_DESCRIPTORS:
+            self._held.append(os.open(os.devnull, os.O_RDONLY))
+        while self._held and not hold:
+            os.close(self._held.pop())
 
     def _keep_alive(self) -> None:
         """Visit a few devices each turn, so that all are seen every few seconds."""

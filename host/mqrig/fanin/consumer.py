@@ -44,7 +44,7 @@ class Consumer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        self.kill()
         if isinstance(self.plan.broker, BrokerAddress):
             with suppress(RigError), Client(self.plan.broker, self.plan.client_id):
                 pass  # A clean session takes the place of the lasting one.
@@ -67,6 +67,10 @@ class Consumer:
     def kill(self) -> None:
         self._process.kill()
         self.stop()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     @property
     def subscribed(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from mqrig.address import BrokerAddress
-from mqrig.client import TIMEOUT_S, explain_connect_error
+from mqrig.client import TIMEOUT_S, explain_connect_error, explain_no_session
 from mqrig.errors import RigError, UsageError
 from mqrig.fanin.connections import Connections, allow_descriptors
 from mqrig.fanin.device import Device
@@ -75,7 +75,6 @@ class Fleet:
         ]
         self.taken = 0
         self.connect_s = 0.0
-        self._joined: list[Device] = []
         self._turn_index = 0
 
     def __enter__(self) -> Self:
@@ -158,21 +157,19 @@ class Fleet:
 
     def _ramp_up(self) -> None:
         start_s = time.monotonic()
-        for index, device in enumerate(self.devices):
-            self._connections.add(device, 0)
-            self._joined.append(device)
-            if index == 0:  # One goes first, so that a wrong address or login fails at once.
-                self._await_online()
-            self.idle(
-                start_s + self.plan.ramp_s * (index + 1) / len(self.devices) - time.monotonic()
-            )
-        self._await_online()
+        # One goes first, so that a wrong address or login fails at once.
+        self._connections.add(self.devices[0], start_s)
+        self._await_online(self.devices[:1])
+        for index, device in enumerate(self.devices[1:], 1):
+            self._connections.add(device, start_s + self.plan.ramp_s * index / len(self.devices))
+        self.idle(start_s + self.plan.ramp_s - time.monotonic())
+        self._await_online(self.devices)
         self.connect_s = time.monotonic() - start_s
 
-    def _await_online(self) -> None:
-        if missing := self._wait(self._joined, self._check_refusals):
+    def _await_online(self, devices: list[Device]) -> None:
+        if missing := self._wait(devices, self._check_refusals):
             raise RigError(
-                f"{self.plan.address} took {len(self._joined) - len(missing)} of"
+                f"{self.plan.address} took {len(devices) - len(missing)} of"
                 f" {len(self.devices)} devices; check that it is an MQTT port, and the broker's"
                 " limits on connections and open files"
             )
@@ -180,8 +177,8 @@ class Fleet:
     def _check_refusals(self) -> None:
         if error := self._connections.last_error:
             raise explain_connect_error(self.plan.address, error)
-        if refusal := next((each.refusal for each in self._joined if each.refusal), None):
-            raise RigError(f"{self.plan.address} refused a device ({refusal}); check the login")
+        if refusal := next((each.refusal for each in self.devices if each.refusal), None):
+            raise explain_no_session(self.plan.address, refusal)
 
     def _wait(self, devices: list[Device], check: Callable[[], None]) -> list[Device]:
         """Returns those that are not settled once nothing has moved for a while."""
@@ -197,8 +194,8 @@ class Fleet:
         return devices
 
     def _clear_statuses(self) -> None:
-        known = [each for each in self._joined if each.announced]
-        for device in self._joined:
+        known = [each for each in self.devices if each.announced]
+        for device in self.devices:
             device.retire()
             self._connections.serve(device)
         self._connections.dial_only(known)

@@ -6,10 +6,11 @@ import queue
 import secrets
 import shlex
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import paho.mqtt.client as paho
 
@@ -48,6 +49,8 @@ def running(command: str, address: BrokerAddress, topic_filter: str) -> Iterator
         yield
     finally:
         processes.stop(process)
+        with suppress(ProcessLookupError):  # Whatever it started itself.
+            os.killpg(process.pid, signal.SIGTERM)
 
 
 def await_subscriber(fleet: Fleet, timeout_s: float = _SUBSCRIBE_TIMEOUT_S) -> None:

@@ -24,6 +24,7 @@ MAX_BACKLOG_BYTES = 32 * 1024 * 1024
 _MAX_BATCH = 2000
 _BATCH_WORK_MS = 50
 _LAG_SAMPLES = 5000
+_FINISH_S = 2
 _STOP_TIMEOUT_S = 10
 
 
@@ -115,16 +116,20 @@ class Pipeline:
 
     def __enter__(self) -> Self:
         self._source.open()
-        self._previous = (time.monotonic(), Totals())
+        self._previous = (time.monotonic() - 1, Totals())  # So that the first rates are no spike.
         self._reader = self._start(lambda: self._source.run(self))
         self._writer = self._start(self._write_batches)
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Finish the batch in hand. What still waits is unacknowledged, so it comes again."""
-        self._stopping.set()
+        """Store what has come, if that is quick: at QoS 0 it will not come again."""
         with self._changed:
-            self._changed.notify()
+            received = self._totals.received
+            self._changed.wait_for(
+                lambda: self._failure or self._totals.done >= received, _FINISH_S
+            )
+            self._stopping.set()
+            self._changed.notify_all()
         self._writer.join(_STOP_TIMEOUT_S)
         self._source.stop()
         self._reader.join(_STOP_TIMEOUT_S)
@@ -145,7 +150,7 @@ class Pipeline:
             self._waiting += deliveries
             self._waiting_bytes += size
             self._totals.received += len(deliveries)
-            self._changed.notify()
+            self._changed.notify_all()
 
     def figures(self) -> Figures:
         if self._failure:
@@ -220,3 +225,4 @@ class Pipeline:
             self._totals.malformed += malformed
             self._totals.busy_s += time.monotonic() - (self._busy_since_s or 0)
             self._busy_since_s = None
+            self._changed.notify_all()

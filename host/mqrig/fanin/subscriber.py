@@ -9,13 +9,13 @@ import ssl
 import threading
 import time
 
-from paho.mqtt.client import connack_string
+from paho.mqtt.client import convert_connack_rc_to_reason_code
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
 from mqrig.address import BrokerAddress
-from mqrig.client import TIMEOUT_S, explain_connect_error
+from mqrig.client import TIMEOUT_S, explain_connect_error, explain_no_session
 from mqrig.errors import RigError
 from mqrig.fanin import wire
 from mqrig.fanin.pipeline import Pipeline, Source
@@ -176,7 +176,7 @@ class MqttSource(Source):
                 self._link = self._connect()
             except RigError as error:
                 if str(error) != last_cause:
-                    log.warning("%s; still trying", last_cause := str(error))
+                    log.warning("Still trying: %s", last_cause := str(error))
                 continue
             if self._link.decoder.control[wire.CONNACK][0] & 1:
                 log.info("Connected again")
@@ -200,14 +200,11 @@ class MqttSource(Source):
         try:
             body = link.ask(wire.connect(self._version, self._session, self._address), wire.CONNACK)
         except ConnectionResetError:  # How RabbitMQ before 3.13 answers MQTT 5.
-            hint = "a client certificate" if self._address.tls else "TLS"
-            raise _VersionRefused(
-                f"{self._address} hung up at once; does it want {hint}?"
-            ) from None
+            raise _VersionRefused(explain_no_session(self._address, None)) from None
         if body[1] in _VERSION_REFUSALS:
             raise _VersionRefused(f"{self._address} speaks neither MQTT 5 nor 3.1.1")
         if body[1]:
-            raise RigError(f"{self._address} refused us ({_refusal(body[1])}); check the login")
+            raise explain_no_session(self._address, _reason(body[1]))
         if self._version == wire.MQTT_5:
             properties, _ = Properties(PacketTypes.CONNACK).unpack(body[2:])  # type: ignore[no-untyped-call]
             self._keepalive_s = getattr(properties, "ServerKeepAlive", 0) or self._keepalive_s
@@ -220,10 +217,10 @@ class MqttSource(Source):
             log.warning("%s grants only QoS 0, so a stop or a crash loses readings", self._address)
 
 
-def _refusal(code: int) -> str:
+def _reason(code: int) -> ReasonCode:
+    if code < 0x80:
+        return convert_connack_rc_to_reason_code(code)  # type: ignore[arg-type]
     try:
-        return connack_string(
-            code if code < 0x80 else ReasonCode(PacketTypes.CONNACK, identifier=code)
-        ).rstrip(".")
+        return ReasonCode(PacketTypes.CONNACK, identifier=code)
     except (KeyError, ValueError):
-        return f"code {code}"
+        raise wire.ProtocolError from None

@@ -4,10 +4,9 @@ from pydantic import ValidationError
 
 from mqrig.address import BrokerAddress
 from mqrig.brokers.features import examine
+from mqrig.client import check_filter
 from mqrig.errors import UsageError
 from mqrig.settings import Settings
-
-_MAX_CHARS = 1024
 
 
 def telemetry_filter(prefix: str) -> str:
@@ -23,24 +22,18 @@ def check_prefix(prefix: str) -> str:
 
 
 def subscription(topic_filter: str, group: str | None = None) -> str:
-    *levels, last = topic_filter.split("/")
-    names = [each for each in levels if each != "+"] + ([] if last in ("+", "#") else [last])
-    if not _is_text(topic_filter) or set("".join(names)) & set("+#"):
-        raise UsageError("--topic: write a filter like devices/+/telemetry; + and # fill a level")
+    check_filter(topic_filter)
     if topic_filter.startswith("$share/"):
         raise UsageError("--topic: give the plain filter, and the group's name with --shared")
     if group is None:
         return topic_filter
-    if not _is_text(group) or set(group) & set("/+#"):
+    if not group or set(group) & set("/+#"):
         raise UsageError("--shared: give the group a name without /, + or #")
-    return f"$share/{group}/{topic_filter}"
+    check_filter(shared := f"$share/{group}/{topic_filter}")
+    return shared
 
 
 def check_against_broker(address: BrokerAddress, topic: str) -> None:
     """Refuse what this broker would accept and then get wrong."""
     if topic.startswith("$share/") or "." in topic:
         examine(address).check_topic(topic)
-
-
-def _is_text(text: str) -> bool:
-    return 0 < len(text) <= _MAX_CHARS and text.isprintable()

@@ -56,4 +56,4 @@ def account_lines(account: Account) -> Iterator[str]:
     elif len(account.shares) == 1 and account.drain_s is None:
         yield "the backlog did not drain until the fleet had stopped"
     if account.drain_s is not None:
-        yield f"the backlog drained in {account.drain_s:.1f} s"
+        yield f"the backlog drained in {account.drain_s:.2f} s"

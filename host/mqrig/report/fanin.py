@@ -30,7 +30,8 @@ def write_fanin_html(report: Report, path: Path) -> None:
 def _rates(axes: Axes, steps: Sequence[Step]) -> None:
     top = steps[-1].target_per_s
     axes.plot([0, top], [0, top], ":", color=COLOURS[-1], label="Asked for")
-    for label, kept_up, colour in (("Keeping up", True, COLOURS[0]), ("Not", False, COLOURS[5])):
+    for label, kept_up in (("Keeping up", True), ("Not keeping up", False)):
+        colour = COLOURS[0 if kept_up else 5]
         if some := [each for each in steps if (each.verdict is Verdict.KEEPING_UP) == kept_up]:
             asked, done = [each.target_per_s for each in some], [each.done_per_s for each in some]
             axes.plot(asked, done, "o" if kept_up else "X", color=colour, label=label)

@@ -1,0 +1,47 @@
+"""Helpers for the fan-in tests and benchmarks."""
+
+import json
+import sqlite3
+import time
+from contextlib import closing
+
+from mqrig.tools import debian, programs
+
+_OLD_MOSQUITTO_PACKAGES = (
+    "mosquitto libc6 libcap2 libdlt2 libev4 libgcrypt20 libgpg-error0 liblz4-1 liblzma5 libnsl2"
+    " libssl3 libsystemd0 libuv1 libwebsockets17 libwrap0 libzstd1 zlib1g"
+)
+
+
+def old_mosquitto():
+    """The command of Mosquitto 2.0.11, from Debian 12."""
+    architecture = debian.native_architecture()
+    root = programs.cached(
+        f"mosquitto-bookworm-{architecture}",
+        lambda to: debian.unpack(_OLD_MOSQUITTO_PACKAGES.split(), architecture, to, "bookworm"),
+    )
+    loader = next(root.glob("lib/*/ld-linux*.so.*"))
+    libraries = f"{loader.parent}:{root}/usr/lib/{loader.parent.name}"
+    return [str(loader), "--library-path", libraries, str(root / "usr/sbin/mosquitto")]
+
+
+def reading(seq=0, **changes):
+    message = {"ts": 1798761600123, "up": 5, "boot": "9f3c", "seq": seq, "data": {"temp_c": 21.5}}
+    return json.dumps(message | changes).encode()
+
+
+def query(db, sql):
+    with closing(sqlite3.connect(db)) as connection:
+        return connection.execute(sql).fetchall()
+
+
+def stored_keys(db):
+    return query(db, "SELECT device, boot, seq FROM telemetry")
+
+
+def wait_until(condition, timeout_s=60, wait=time.sleep):
+    deadline_s = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline_s, f"still not so after {timeout_s} s"
+        wait(0.02)
+    return result
