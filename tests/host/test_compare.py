@@ -59,6 +59,16 @@ def test_the_same_values_in_one_burst_are_weaker_evidence_than_spread_out():
     assert outcome(old, result_of(rtt_ms=values)) == "inconclusive"
 
 
+def test_what_the_bench_itself_gained_or_lost_is_not_put_down_to_the_code():
+    def timed(rtt_ms, broker_ms):
+        return result_of(rtt_ms=[rtt_ms] * 200, broker_rtt_ms=[broker_ms] * 20)
+
+    for pair in ([timed(10, 1)], [timed(15, 6)]), ([timed(15, 6)], [timed(10, 1)]):
+        assert {change.reason for change in compare(*pair).changes} == {"bench moved"}
+    assert outcome(timed(10, 1), timed(25, 6)) == "worse"
+    assert outcome(timed(10, 6), timed(10, 1)) == "inconclusive"
+
+
 def test_scatter_between_runs_widens_the_interval():
     noisy = [run(seed, count=2000, median_ms=ms) for seed, ms in enumerate((14, 20, 26, 17, 23))]
     steady = [run(seed, count=2000) for seed in range(5)]

@@ -19,16 +19,18 @@ _STYLES = {"better": "green", "worse": "bold red", "inconclusive": ""}
 
 
 def command(
-    old: Annotated[Path, Argument(help="A result, or a folder of runs of the same code.")],
-    new: Annotated[Path, Argument(help="Likewise.")],
+    old: Annotated[
+        Path, Argument(metavar="OLD", help="A result, or a folder of runs of the same code.")
+    ],
+    new: Annotated[Path, Argument(metavar="NEW", help="The same, after the change.")],
     metric: Annotated[
         list[str] | None, Option(metavar="NAME", help="Compare only this; may be repeated.")
     ] = None,
     min_effect_ms: Annotated[
-        float, Option(min=0, metavar="MS", help="A change must be at least this large,")
+        float, Option(min=0, metavar="MS", help="Ignore a change under this.")
     ] = compare.MIN_EFFECT_MS,
     min_effect_percent: Annotated[
-        float, Option(min=0, metavar="PERCENT", help="and this part of the old figure.")
+        float, Option(min=0, metavar="PERCENT", help="Ignore a change under this share.")
     ] = compare.MIN_EFFECT_PERCENT,
     allow_unlike: Annotated[
         bool, Option("--allow-unlike", help="Compare results from different kinds of board.")

@@ -1,7 +1,7 @@
 """Did the figures change by more than noise, and by enough to matter?"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -24,6 +24,7 @@ _ALPHA = (1 - CONFIDENCE) / 2
 _MIN_LOSS_EFFECT_PERCENT = 1.0
 _SAMPLE_FIGURES = {"p50": 0.5, "p95": 0.95}
 _GAP_FIGURES = {**_SAMPLE_FIGURES, "p99": 0.99, "p99.9": 0.999}
+_THROUGH_THE_BROKER = ("connect_ms", "rtt_ms", "puback_ms")
 _BOARD_IDENTITY = ("kind", "chip")
 _NOT_IDENTITY = ("id", "port", "url")
 
@@ -35,25 +36,28 @@ class Change:
     new: float
     difference: Interval
     min_effect: float
+    bench_drift: float = 0
+    """The change in the same figure of the host's own round trip, in which no firmware runs."""
 
     @property
     def outcome(self) -> Outcome:
-        if self.difference.low > self.min_effect:
+        if self.difference.low > self.min_effect + max(self.bench_drift, 0):
             return "worse"
-        return "better" if self.difference.high < -self.min_effect else "inconclusive"
+        if self.difference.high < -self.min_effect + min(self.bench_drift, 0):
+            return "better"
+        return "inconclusive"
 
     @property
     def reason(self) -> str:
         """Why it is inconclusive."""
+        low, high = self.difference.low, self.difference.high
         if self.outcome != "inconclusive":
             return ""
-        if math.isinf(self.difference.high - self.difference.low):
+        if low > self.min_effect or high < -self.min_effect:
+            return "bench moved"
+        if math.isinf(high - low):
             return "few samples"
-        return (
-            "small"
-            if max(-self.difference.low, self.difference.high) <= self.min_effect
-            else "noisy"
-        )
+        return "small" if max(-low, high) <= self.min_effect else "noisy"
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,9 @@ def compare(
     min_effect_percent: float = MIN_EFFECT_PERCENT,
     allow_unlike: bool = False,
 ) -> Comparison:
+    def min_effect(old_ms: float) -> float:
+        return max(min_effect_ms, old_ms * min_effect_percent / 100)
+
     notes = _differences(old, new, allow_unlike)
     changes: list[Change] = []
     for metric in metrics or DEFAULT_METRICS:
@@ -93,7 +100,8 @@ def compare(
             raise UsageError(f"unknown metric {metric[:40]!r}; use one of {', '.join(METRICS)}")
         before, after = _summaries(old, metric), _summaries(new, metric)
         if before and after:
-            changes += _time_changes(metric, before, after, min_effect_ms, min_effect_percent)
+            drift = _bench_drift(old, new) if metric in _THROUGH_THE_BROKER else {}
+            changes += _time_changes(metric, before, after, min_effect, drift)
             changes += _loss_changes(metric, before, after)
         elif metrics:
             raise UsageError(f"{metric} is not in both results; measure it, or leave it out")
@@ -109,8 +117,24 @@ def _summaries(runs: Sequence[Result], metric: str) -> list[Summary]:
     return [each for each in found if each and (each.samples or each.histogram or each.lost)]
 
 
+def _bench_drift(old: Sequence[Result], new: Sequence[Result]) -> dict[str, float]:
+    before, after = (
+        [run for run in _summaries(side, "broker_rtt_ms") if run.samples] for side in (old, new)
+    )
+    return {
+        figure: fmean(run.quantile(share) for run in after)
+        - fmean(run.quantile(share) for run in before)
+        for figure, share in _SAMPLE_FIGURES.items()
+        if before and after
+    }
+
+
 def _time_changes(
-    metric: str, old: list[Summary], new: list[Summary], effect_ms: float, effect_percent: float
+    metric: str,
+    old: list[Summary],
+    new: list[Summary],
+    min_effect: Callable[[float], float],
+    drift: dict[str, float],
 ) -> Iterator[Change]:
     old, new = ([run for run in side if run.samples or run.histogram] for side in (old, new))
     if not (old and new):
@@ -119,8 +143,8 @@ def _time_changes(
         before, after = (
             [intervals.percentile(run, share, _ALPHA) for run in side] for side in (old, new)
         )
-        effect = max(effect_ms, fmean(run.value for run in before) * effect_percent / 100)
-        yield _change(metric, figure, before, after, effect)
+        effect = min_effect(fmean(run.value for run in before))
+        yield _change(f"{metric}.{figure}", before, after, effect, drift.get(figure, 0))
 
 
 def _loss_changes(metric: str, old: list[Summary], new: list[Summary]) -> Iterator[Change]:
@@ -129,15 +153,15 @@ def _loss_changes(metric: str, old: list[Summary], new: list[Summary]) -> Iterat
             [intervals.proportion(run.lost, run.n + run.lost, _ALPHA) for run in side]
             for side in (old, new)
         )
-        yield _change(metric, "lost%", before, after, _MIN_LOSS_EFFECT_PERCENT)
+        yield _change(f"{metric}.lost%", before, after, _MIN_LOSS_EFFECT_PERCENT)
 
 
 def _change(
-    metric: str, figure: str, old: list[Interval], new: list[Interval], min_effect: float
+    figure: str, old: list[Interval], new: list[Interval], min_effect: float, drift: float = 0
 ) -> Change:
     before, after = (fmean(run.value for run in side) for side in (old, new))
     difference = intervals.difference(old, new, _ALPHA)
-    return Change(f"{metric}.{figure}", before, after, difference, min_effect)
+    return Change(figure, before, after, difference, min_effect, drift)
 
 
 def _differences(old: Sequence[Result], new: Sequence[Result], allow_unlike: bool) -> list[str]:
