@@ -87,7 +87,7 @@ def test_waits_read_in_order_and_never_pass_on_old_news(project):
 
 
 def test_each_test_starts_clean_whatever_the_last_one_left(project):
-    project.makepyfile(other=APP.replace('"button"', '"other"'))
+    project.makepyfile(other="NAME = 'unchanged'" + APP.replace('"button"', "NAME"))
     tests = """
         import pytest
 
@@ -104,7 +104,8 @@ def test_each_test_starts_clean_whatever_the_last_one_left(project):
             rig.command("pump", "on")
             rig.wait_for_state("pump", "on")
 
-        @pytest.mark.mqrig("other.py", tls=True, broker={"keepalive_s": 7})
+        @pytest.mark.mqrig(tls=True, broker={"keepalive_s": 7})
+        @pytest.mark.mqrig("other.py", constants={"NAME": "other"})
         def test_the_marker(rig):
             assert rig.retained("state/pump") is None
             assert rig.wait_for_state("other") == 0

@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "mqrig(app=None, tls=False, wait=True, **settings): how the rig starts this test's app",
+        "mqrig(app, constants, tls, wait, **settings): how the rig starts this test's app",
     )
 
 

@@ -1,8 +1,9 @@
 """The `rig` fixture: what a test can do to a node, and wait for."""
 
 import json
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from mqrig.plugin.journal import Journal
 from mqrig.plugin.reporting import properties
 from mqrig.remote import as_object
 from mqrig.rig import Rig
+from mqrig.variant import write_variant
 
 TIMEOUT_S = 60
 _ANY = object()
@@ -64,17 +66,24 @@ class Harness:
         return self._rig.topic(name)
 
     def start(
-        self, app: Path | str | None = None, *, tls: bool = False, wait: bool = True, **changes: Any
+        self,
+        app: Path | str | None = None,
+        *,
+        constants: Mapping[str, object] | None = None,
+        tls: bool = False,
+        wait: bool = True,
+        **changes: Any,
     ) -> None:
         """Boot an app, given relative to the test's file, with changes to the settings."""
         rig, virtual = self._rig, self.board.kind == "virtual"
         if tls and not (self.broker.private or self.broker.address.tls):
             raise Unsupported(f"{self.broker.address} has no TLS; leave out --mqrig-broker")
+        chosen = self._choose_app(app, constants)
         if virtual:
             self.board.cut_power()
         before = time.monotonic(), rig.node.mark()
         self._log_read = self.board.log.mark()
-        rig.start(app and self._test.path.parent / app, tls=tls, wait=False, **changes)
+        rig.start(chosen, tls=tls, wait=False, **changes)
         reset_s = time.monotonic()
         # A real board's last app talks until the reset, and a virtual one may be up by now.
         since_s, since = before if virtual else (reset_s, rig.node.mark())
@@ -211,3 +220,11 @@ class Harness:
             findings = (f"{each.text} {each.remedy}" for each in result.findings)
             pytest.fail("\n".join([*broken, *findings]))
         return result
+
+    def _choose_app(self, app: Path | str | None, constants: Mapping[str, object] | None) -> Path:
+        path = self._test.path.parent / app if app else self._rig.app
+        if not constants:
+            return path
+        folder = tempfile.TemporaryDirectory(prefix="mqrig-app-")
+        self._test.addfinalizer(folder.cleanup)
+        return write_variant(path, constants, Path(folder.name))

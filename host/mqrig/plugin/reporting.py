@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 _LOG_LINES = 200
 _PREFIX = "mqrig."
 _FIGURES = ("min", "p50", "p95", "p99", "max", "n", "lost")
+_SHOWN = ("connect_ms", "rtt_ms", "puback_ms", "loop_delay_ms", "awake_ms", "reset_to_online_ms")
 
 
 def explain(item: pytest.Item, report: pytest.TestReport, error: BaseException, log: str) -> None:
@@ -57,7 +58,7 @@ def _tables(recorded: list[tuple[str, object]]) -> list[str]:
         metric, _, figure = name.removeprefix(_PREFIX).partition(".")
         if name == f"{_PREFIX}board":
             measurements.append((value, defaultdict(dict)))
-        elif name.startswith(_PREFIX) and measurements:
+        elif name.startswith(_PREFIX) and metric in _SHOWN and measurements:
             measurements[-1][1][metric][figure] = value
     lines = []
     for kind, metrics in measurements:
