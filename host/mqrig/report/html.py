@@ -1,13 +1,14 @@
 """A result as one page that needs no network and runs no script."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 from mqrig.gate.budgets import Verdict
-from mqrig.measure.result import METRICS, Result
+from mqrig.measure.result import BESIDE_CONNECT, METRICS, Result
 from mqrig.report import plots
 from mqrig.report.page import plot, write_page
+from mqrig.stats import Summary
 
 _HEADLINES = ("connect_ms", "rtt_ms", "puback_ms", "loop_delay_ms", "awake_ms")
 _DISTRIBUTIONS = ("rtt_ms", "loop_delay_ms", "puback_ms")
@@ -26,11 +27,7 @@ def write_html(result: Result, path: Path, verdicts: Sequence[Verdict] = ()) -> 
         metrics=metrics,
         headlines={name: measured[name] for name in _HEADLINES if name in measured},
         distributions=curves and plot(partial(plots.distributions, metrics=curves)),
-        phases={
-            name: plot(partial(plots.phases, parts=parts))
-            for name, parts in result.phases.items()
-            if parts and name in METRICS
-        },
+        phases=list(_phase_plots(result)),
         round_trips=result.probes
         and plot(partial(plots.round_trips, probes=result.probes), wide=True),
         thinned=len(result.probes) > plots.MAX_PROBE_BARS,
@@ -38,3 +35,13 @@ def write_html(result: Result, path: Path, verdicts: Sequence[Verdict] = ()) -> 
             name for name in _HEADLINES if any(name in cell.metrics for cell in result.matrix)
         ],
     )
+
+
+def _phase_plots(result: Result) -> Iterator[tuple[str, str, dict[str, Summary]]]:
+    """Each with its metric, and the phases that the metric leaves out."""
+    for metric, parts in result.phases.items():
+        beside = [name for name in parts if metric == "connect_ms" and name in BESIDE_CONNECT]
+        within = {name: summary for name, summary in parts.items() if name not in beside}
+        if within and metric in METRICS:
+            image = plot(partial(plots.phases, parts=within))
+            yield metric, image, {plots.phase_label(name): parts[name] for name in beside}

@@ -59,7 +59,7 @@ def write_page(template: str, path: Path, **values: object) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["figure"] = _figure
+    environment.filters["figure"] = figure_text
     page = environment.get_template(template).render(values)
     try:
         path.write_text(page, encoding="utf-8")
@@ -67,7 +67,7 @@ def write_page(template: str, path: Path, **values: object) -> None:
         raise UsageError(f"{path}: {error.strerror}; choose another file") from None
 
 
-def _figure(value: float | None) -> str:
+def figure_text(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"

@@ -7,11 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import StrMethodFormatter
 
 from mqrig.measure.result import METRICS, Probe
-from mqrig.report.page import COLOURS
+from mqrig.report.page import COLOURS, figure_text
 from mqrig.stats import Summary
 from mqrig.text import printable
 
-MAX_PROBE_BARS = 400
+MAX_PROBE_BARS = 500
 
 _PERCENTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "p99.9": 0.999}
 _LINEAR_UNDER_MS = 0.1
@@ -22,7 +22,7 @@ _PHASE_NAMES = {"wifi": "Wi-Fi", "dns": "DNS", "tcp": "TCP", "tls": "TLS", "mqtt
 def distributions(axes: Axes, metrics: Mapping[str, Summary]) -> None:
     """Latency by percentile, with the tail stretched: that is where stalls show."""
     for name, summary in metrics.items():
-        nines = 3 if summary.elapsed else min(3, np.log10(summary.n))
+        nines = 3 if summary.elapsed else min(3, np.log10(summary.n + 1))
         steps = np.linspace(0, nines, 120)
         values = [summary.quantile(1 - 10**-step) for step in steps]
         axes.plot(steps, values, label=METRICS[name], linewidth=1.8)
@@ -33,12 +33,16 @@ def distributions(axes: Axes, metrics: Mapping[str, Summary]) -> None:
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
 
 
+def phase_label(name: str) -> str:
+    return _PHASE_NAMES.get(name) or printable(name)[:20].capitalize()
+
+
 def phases(axes: Axes, parts: Mapping[str, Summary]) -> None:
     """A waterfall of each phase's median."""
     medians = np.array([summary.p50 or 0 for summary in parts.values()])
-    names = [_PHASE_NAMES.get(name) or printable(name)[:20].capitalize() for name in parts]
+    names = [phase_label(name) for name in parts]
     bars = axes.barh(range(len(parts)), medians, 0.6, medians.cumsum() - medians, tick_label=names)
-    axes.bar_label(bars, [f"{ms:.0f}" if ms >= 100 else f"{ms:.3g}" for ms in medians], padding=4)
+    axes.bar_label(bars, [figure_text(ms) for ms in medians], padding=4)
     axes.set(xlabel="ms", xlim=(0, max(medians.sum(), 0.01) * 1.15))
     axes.invert_yaxis()
     axes.grid(visible=False, axis="y")
