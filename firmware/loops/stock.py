@@ -52,5 +52,5 @@ def run(pause_ms: int) -> None:
     client.subscribe(base + b"probe/in/echo")
     client.publish(base + b"status", b"online", retain=True)
     while True:
-        client.check_msg()
+        client.check_msg()  # type: ignore[no-untyped-call]
         time.sleep_ms(pause_ms)

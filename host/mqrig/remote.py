@@ -11,6 +11,7 @@ from mqrig.brokers.choice import Broker
 from mqrig.client import TIMEOUT_S, Client, Message
 from mqrig.errors import RigError
 from mqrig.pacing import REMOTE_PROBES_PER_S, Pacer
+from mqrig.payloads import json_object
 
 # Under the promised 10 a second, to leave room for what the node sends by itself.
 POLITE_MESSAGES_PER_S = 8
@@ -22,12 +23,7 @@ def pacer_for(broker: Broker) -> Pacer:
 
 
 def as_object(message: Message) -> dict[str, Any]:
-    """The message's JSON object; anything else counts as an empty one."""
-    try:
-        document = message.json()
-    except (ValueError, RecursionError):
-        return {}
-    return document if isinstance(document, dict) else {}
+    return json_object(message.payload)
 
 
 class RemoteNode:

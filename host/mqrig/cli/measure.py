@@ -15,7 +15,7 @@ from mqrig.brokers.choice import Broker
 from mqrig.cli import options
 from mqrig.cli.output import err, out
 from mqrig.errors import CheckFailed, UsageError
-from mqrig.gate.budgets import Budget, check, parse_budget, samples_needed
+from mqrig.gate.budgets import Budget, check, parse_budget, with_needs
 from mqrig.measure.matrix import AXES, add_matrix, parse_axes
 from mqrig.measure.plan import Plan, Progress
 from mqrig.measure.recovery import add_recovery
@@ -96,7 +96,7 @@ def command(
     Example: mqrig measure --app main.py --budget 'rtt_ms.p95<50' --html report.html
     """
     budgets = [parse_budget(text) for text in budget or ()]
-    plan = _with_needs(Plan(samples, qos, payload_bytes, rate, connects), budgets)
+    plan = with_needs(Plan(samples, qos, payload_bytes, rate, connects), budgets)
     axes = parse_axes(matrix) if matrix else []
     settings = load_settings(config)
     _check_writable(json, html)
@@ -168,14 +168,6 @@ def _report(
         write_html(result, html, verdicts)
     if failed := [str(verdict.budget) for verdict in verdicts if not verdict.passed]:
         raise CheckFailed(f"over budget: {', '.join(failed)}")
-
-
-def _with_needs(plan: Plan, budgets: Sequence[Budget]) -> Plan:
-    """Raise the default counts to what the budgets' percentiles need."""
-    on_connect = [budget for budget in budgets if budget.metric == "connect_ms"]
-    connects = plan.connects or (samples_needed(on_connect) if on_connect else None)
-    sampled = [each for each in budgets if each.metric not in ("connect_ms", "loop_delay_ms")]
-    return replace(plan, connects=connects, at_least=samples_needed(sampled))
 
 
 def _refuse_board_options(given: dict[str, object]) -> None:

@@ -80,7 +80,8 @@ class GapRecording:
         mark = self._node.request("gaps", f"{verb} {self._token}")
 
         def answer() -> dict[str, object] | None:
-            answers = map(as_object, self._node.seen("probe/out/gaps", mark))
+            messages = self._node.seen("probe/out/gaps", mark)
+            answers = (as_object(message) for message in messages)
             return next((each for each in answers if each.get("token") == self._token), None)
 
         wait_until(answer, TIMEOUT_S, self._check)

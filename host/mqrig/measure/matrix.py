@@ -59,6 +59,12 @@ def parse_axes(text: str) -> list[str]:
     return [axis for axis in AXES if axis in names or "all" in names]
 
 
+def write_stock_app(folder: Path, pause_ms: int) -> Path:
+    app = folder / "main.py"
+    app.write_text(f"{_STOCK_LOOP.read_text()}\nrun({pause_ms})\n")
+    return app
+
+
 def add_matrix(result: Result, rig: Rig, plan: Plan, axes: Collection[str]) -> None:
     """`result` is the rig's plain measurement, whose conditions are the baseline."""
     baseline = rig.deployment
@@ -127,9 +133,7 @@ def _deployment(rig: Rig, baseline: Deployment, install: _Install, folder: Path)
         return dataclasses.replace(baseline, settings=settings)
     if install.stock_pause_ms is None:
         return baseline
-    app = folder / "main.py"
-    app.write_text(f"{_STOCK_LOOP.read_text()}\nrun({install.stock_pause_ms})\n")
-    return dataclasses.replace(baseline, app=app)
+    return dataclasses.replace(baseline, app=write_stock_app(folder, install.stock_pause_ms))
 
 
 def _take_turn(rig: Rig, variant: _Variant, plan: Plan, usual_per_s: float) -> None:

@@ -4,14 +4,15 @@ import math
 import time
 from collections.abc import Sequence
 
+from mqrig.errors import RigError
 from mqrig.measure.plan import Plan
-from mqrig.measure.result import Result
+from mqrig.measure.result import BESIDE_CONNECT, Result
 from mqrig.remote import RemoteNode, as_object
 from mqrig.rig import Rig
 from mqrig.stats import Summary
 
-_ORDER = ("boot", "wifi", "dns", "clock", "tcp", "tls", "mqtt", "subscribe")
-_FIRST_CONNECT_ONLY = ("wifi", "clock")
+_ORDER = ("wifi", "dns", "clock", "tcp", "tls", "mqtt", "subscribe")
+_NOT_DONE_MS = 1  # What it takes to see that the node has Wi-Fi, or the time, already.
 _CONNECTS, _CONNECTS_TIME_S = 20, 3
 _WAKES, _WAKES_TIME_S = 10, 15
 _LONGEST_SLEEP_AWAITED_MS = 5000
@@ -22,7 +23,7 @@ Times = dict[str, float]
 
 def reported(node: RemoteNode, key: str, since: int) -> list[Times]:
     """The phases under `key`, once for each connection since the mark."""
-    infos = map(as_object, node.seen("info", since))
+    infos = (as_object(message) for message in node.seen("info", since))
     by_connection = {f"{info.get('boot')} {info.get('connects')}": info for info in infos}
     found = (_times(info.get(key)) for info in by_connection.values())
     return [times for times in found if "total" in times]
@@ -31,23 +32,38 @@ def reported(node: RemoteNode, key: str, since: int) -> list[Times]:
 def connect_time(connects: Sequence[Times]) -> Summary:
     """Without joining Wi-Fi and setting the clock, so that every sample times the same work."""
     return Summary.of(
-        [
-            each["total"] - sum(each.get(part, 0) for part in _FIRST_CONNECT_ONLY)
-            for each in connects
-        ]
+        [each["total"] - sum(each.get(part, 0) for part in BESIDE_CONNECT) for each in connects]
     )
 
 
 def add_phases(result: Result, node: RemoteNode, since: int) -> None:
     connects, wakes = reported(node, "connect_ms", since), reported(node, "awake_ms", since)
     result.metrics["connect_ms"] = connect_time(connects)
-    result.phases["connect_ms"] = _by_phase(connects)
+    result.phases["connect_ms"] = _by_phase([*connects[:1], *map(_really_done, connects[1:])])
     if wakes:
         result.metrics["awake_ms"] = Summary.of([each["total"] for each in wakes])
         result.phases["awake_ms"] = _by_phase(wakes)
 
 
-def repeat_connect(rig: Rig, plan: Plan) -> None:
+def add_connects(result: Result, rig: Rig, plan: Plan) -> None:
+    lost = 0
+    try:
+        _repeat_connect(rig, plan)
+    except RigError as error:  # The probes' figures stand all the same.
+        result.notes.append(f"A reconnect failed: {error}")
+        lost = 1
+    add_phases(result, rig.node, rig.started_at)
+    result.metrics["connect_ms"].lost = lost
+
+
+def add_wakes(result: Result, rig: Rig, plan: Plan) -> None:
+    result.notes.append("The app sleeps, so its wakes were timed in place of round trips.")
+    if _repeat_wake(rig, plan):
+        result.notes.append("Long sleeps were ended by a reset, so those wakes are cold starts.")
+    add_phases(result, rig.node, rig.started_at)
+
+
+def _repeat_connect(rig: Rig, plan: Plan) -> None:
     """As often as asked; by default as often as fits in a few seconds, and politeness allows."""
     wanted = plan.connects or (1 if rig.broker.remote else _CONNECTS)
     deadline = math.inf if plan.connects else time.monotonic() + _CONNECTS_TIME_S
@@ -65,7 +81,7 @@ def repeat_connect(rig: Rig, plan: Plan) -> None:
         takes_s = time.monotonic() - started_s
 
 
-def repeat_wake(rig: Rig, plan: Plan) -> int:
+def _repeat_wake(rig: Rig, plan: Plan) -> int:
     """Let a sleeping node wake several times. Returns how many of its sleeps were cut short."""
     wanted = plan.samples or max(_WAKES, plan.at_least)
     bounded = not (plan.samples or plan.at_least)
@@ -89,6 +105,12 @@ def repeat_wake(rig: Rig, plan: Plan) -> int:
 def _times(value: object) -> Times:
     items = value.items() if isinstance(value, dict) else ()
     return {name: ms for name, ms in items if isinstance(ms, int | float) and 0 <= ms < 1e12}
+
+
+def _really_done(times: Times) -> Times:
+    return {
+        name: ms for name, ms in times.items() if name not in BESIDE_CONNECT or ms > _NOT_DONE_MS
+    }
 
 
 def _by_phase(reports: Sequence[Times]) -> dict[str, Summary]:

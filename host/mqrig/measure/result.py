@@ -30,6 +30,8 @@ METRICS = {
     "detect_ms": "Silence to detection",
     "recover_ms": "Broker back to online",
 }
+# Phases that are not in `connect_ms`, because only some connections have them.
+BESIDE_CONNECT = ("wifi", "clock")
 
 
 class Probe(BaseModel):

@@ -40,14 +40,12 @@ def measure(rig: Rig, plan: Plan | None = None) -> Result:
     rate_per_s = LOCAL_RATE_PER_S if rig.board.kind == "virtual" else RADIO_RATE_PER_S
     try:
         _probe_node(result, node, plan, rate_per_s, rig.started_at, rig.last_trouble)
-        phases.repeat_connect(rig, plan)
     except _FellAsleep:
-        result.notes.append("The app sleeps, so its wakes were timed in place of round trips.")
-        if resets := phases.repeat_wake(rig, plan):
-            result.notes.append(
-                f"{resets} long sleeps were ended by a reset, so those wakes are cold starts."
-            )
-    phases.add_phases(result, node, rig.started_at)
+        phases.add_wakes(result, rig, plan)
+    else:
+        phases.add_connects(result, rig, plan)
+    if trouble := rig.last_trouble():
+        result.notes.append(f"The node's last complaint: {trouble}")
     result.log = rig.log_lines()
     return _in_order(result)
 

@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from mqrig.measure.result import METRICS, Cell, Finding, Result
+from mqrig.measure.result import BESIDE_CONNECT, METRICS, Cell, Finding, Result
 from mqrig.stats import FIGURES, Summary
 from mqrig.text import printable
 
@@ -46,6 +46,8 @@ def milliseconds(value: float | None) -> str:
 def _setup(result: Result) -> Table:
     board, broker, conditions = dict(result.board), result.broker, result.conditions
     kind = board.pop("kind", "")
+    if "micropython" in board:
+        board["micropython"] = f"MicroPython {board['micropython']}"
     details = (value for value in board.values() if value not in ("", kind))
     product = "" if broker.get("kind") == "outside" else "private {kind} {version} at "
     rows = {
@@ -70,7 +72,8 @@ def _figures(result: Result) -> Table:
     for name in (name for name in shown if name in _HEADLINE):
         table.add_row(Text(METRICS[name], "bold"), *_cells(result.metrics[name]))
         for phase, summary in result.phases.get(name, {}).items():
-            table.add_row(_text(f"  {phase}"), *_cells(summary), style="dim")
+            extra = " (extra)" if name == "connect_ms" and phase in BESIDE_CONNECT else ""
+            table.add_row(_text(f"  {phase}{extra}"), *_cells(summary), style="dim")
     table.add_section()
     for name in (name for name in shown if name not in _HEADLINE):
         table.add_row(METRICS[name], *_cells(result.metrics[name]))

@@ -1,0 +1,78 @@
+"""The loop delay that `mqrig measure` reports, against the truth that a proxy saw."""
+
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from mqrig.brokers.mosquitto import Mosquitto
+from mqrig.brokers.proxy import FaultProxy
+from mqrig.measure.plan import Plan
+from mqrig.measure.run import measure
+from mqrig.rig import Rig
+from support.measuring import GroundTruth, blocking_app, codes
+
+# The truth is itself a sample: its median is off by 2.2% (one standard deviation) at this size.
+PROBES = 2000
+PLAN = Plan(samples=PROBES, rate_per_s=200, connects=1)
+
+
+@contextmanager
+def rig_behind(delay_ms, jitter_ms):
+    """The rig's own proxy stays free of delay, so that it sees just when the board has a probe."""
+    with Mosquitto() as broker, FaultProxy(broker.address) as network:
+        network.delay(delay_ms, jitter_ms)
+        with Rig(broker=str(network.address), proxy=True) as rig:
+            yield rig
+
+
+@pytest.mark.parametrize("jitter_ms", [0, 20])
+@pytest.mark.parametrize("block_ms", [20, 100, 1000])
+def test_loop_delay_matches_the_truth(tmp_path, block_ms, jitter_ms):
+    with rig_behind(jitter_ms, jitter_ms) as rig:
+        rig.proxy.tap = truth = GroundTruth()
+        rig.start(blocking_app(tmp_path, block_ms))
+        result = measure(rig, PLAN)
+    delay, waits = result.metrics["loop_delay_ms"], truth.waits(last=PROBES)
+    print(
+        f"\nblock {block_ms} ms, jitter {jitter_ms} ms, {waits.n} probes:"
+        f" p50 {delay.p50} (truth {waits.p50}), p95 {delay.p95} (truth {waits.p95}),"
+        f" max {delay.max}"
+    )
+    assert (waits.n, result.metrics["rtt_ms"].lost) == (PROBES, 0)
+    assert (delay.p50, delay.p95) == pytest.approx((waits.p50, waits.p95), rel=0.1, abs=1)
+    assert delay.p50 == pytest.approx(block_ms / 2, rel=0.1, abs=1)
+    assert delay.max == pytest.approx(block_ms, rel=0.1, abs=15)
+    assert result.blame[0].task == "hog"
+
+
+def test_a_default_run_sees_a_stall_that_comes_every_ten_seconds(tmp_path):
+    with Rig(app=blocking_app(tmp_path, 50, every_ms=10_000)) as rig:
+        rig.start()
+        result = measure(rig)
+    delay = result.metrics["loop_delay_ms"]
+    print(f"\n50 ms every 10 s: p95 {delay.p95}, max {delay.max}")
+    assert delay.max == pytest.approx(50, rel=0.1)
+    assert result.blame[0].task == "hog"
+
+
+def test_the_network_is_not_blamed_on_a_quiet_loop():
+    with Rig(proxy=True) as rig:
+        rig.proxy.delay(50, jitter_ms=50)
+        rig.start()
+        result = measure(rig, Plan(samples=1000, rate_per_s=200, connects=1))
+    delay, rtt = result.metrics["loop_delay_ms"], result.metrics["rtt_ms"]
+    print(f"\nquiet behind 50 ms and jitter: RTT p50 {rtt.p50}, loop delay p95 {delay.p95}")
+    assert delay.p95 < 2
+    assert codes(result) == ["distance"]
+
+
+def test_a_default_run_takes_under_30_s_even_with_a_loop_that_blocks_for_a_second(tmp_path):
+    command = [sys.executable, "-m", "mqrig", "measure", "--app", blocking_app(tmp_path, 1000)]
+    started_s = time.monotonic()
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    took_s = time.monotonic() - started_s
+    print(f"\nthe whole command: {took_s:.1f} s")
+    assert took_s < 30

@@ -1,0 +1,118 @@
+"""`mqrig measure` as a user runs it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+from typer.testing import CliRunner
+
+from mqrig import processes
+from mqrig.brokers.mosquitto import Mosquitto
+from mqrig.cli import build_app
+from mqrig.errors import UsageError
+from mqrig.measure.result import Blame, Finding, Result
+from mqrig.report.terminal import render
+from support.measuring import blocking_app, retained
+
+MEASURE = [sys.executable, "-m", "mqrig", "measure"]
+
+
+def run(folder, *arguments):
+    command = [*MEASURE, *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=150)
+
+
+def test_a_loop_that_blocks_for_a_second_is_reported_and_breaks_its_budget(tmp_path):
+    budgets = ["--budget", "loop_delay_ms.p95<50", "--budget", "rtt_ms.lost<1"]
+    files = ["--json", "out.json", "--html", "out.html"]
+    done = run(tmp_path, "--app", blocking_app(tmp_path, 1000), "--samples", 60, *budgets, *files)
+    assert done.returncode == 1, done.stderr
+    assert "Probing..." in done.stderr
+    assert "over budget: loop_delay_ms.p95<50\n" in done.stderr
+    for words in (
+        "not ESP32 timings",
+        "Round trip",
+        "PUBACK",
+        "subscribe",
+        "Task hog",
+        "<1 passed",
+    ):
+        assert words in done.stdout
+    metrics = json.loads((tmp_path / "out.json").read_text())["metrics"]
+    assert 450 < metrics["loop_delay_ms"]["p50"] < 750
+    assert metrics["loop_delay_ms"]["max"] >= 990
+    assert len(metrics["rtt_ms"]["samples"]) == 60
+    assert "Task hog" in (tmp_path / "out.html").read_text()
+
+
+def test_a_password_reaches_no_output(tmp_path):
+    with Mosquitto(login=True) as broker:
+        address = broker.address
+        url = f"mqtt://{address.username}:{address.password}@{address.host}:{address.port}"
+        done = run(tmp_path, "--broker", url, "--samples", 5, "--connects", 1, "--json", "out.json")
+    assert done.returncode == 0, done.stderr
+    assert address.password not in done.stdout + done.stderr + (tmp_path / "out.json").read_text()
+
+
+def test_ctrl_c_leaves_no_process_and_nothing_retained(tmp_path):
+    with Mosquitto() as broker:
+        command = [*MEASURE, "--broker", str(broker.address), "--samples", "5000"]
+        with processes.spawn(command, cwd=tmp_path, stderr=subprocess.PIPE) as process:
+            assert any(b"Probing" in line for line in process.stderr)
+            lists = Path(f"/proc/{process.pid}/task").glob("*/children")
+            children = [pid for each in lists for pid in each.read_text().split()]
+            os.kill(process.pid, signal.SIGINT)
+            assert b"Traceback" not in process.stderr.read()
+        assert process.returncode == 130
+        assert children
+        assert not any(Path("/proc", pid).exists() for pid in children)
+        assert retained(broker.address) == {}
+
+
+def test_a_broker_that_is_not_there_is_exit_code_3(tmp_path):
+    done = run(tmp_path, "--broker", f"mqtt://127.0.0.1:{processes.free_port()}")
+    assert (done.returncode, done.stdout) == (3, "")
+    assert "nothing listens on that port" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--json missing/out.json", "cannot be written"),
+        ("--budget rtt<5", "write it like"),
+        ("--app missing.py", "missing.py"),
+        ("--broker localhost", "--broker: the URL"),
+        ("--broker ws://127.0.0.1:1", "no WebSocket"),
+        ("--payload-bytes 5000", "max_message_bytes"),
+        ("--device shed", "give --broker"),
+        ("--device shed --recovery", "--recovery needs a board"),
+        ("--echo-to in --broker mqtt://127.0.0.1:1", "go together"),
+        ("--broker mqtt://127.1:1 --matrix all", "allow them with --rate"),
+    ],
+)
+def test_bad_usage_is_refused_before_anything_starts(tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mqrig.rig.open_board", None)
+    error = CliRunner().invoke(build_app(("measure",)), ["measure", *arguments.split()]).exception
+    assert isinstance(error, UsageError)
+    assert cause in str(error)
+
+
+def test_a_devices_text_stays_text_in_the_terminal():
+    nasty = "[red]\x1b[2J{url}"
+    result = Result(
+        board={"kind": "device", "id": nasty},
+        broker={"kind": "outside", "url": nasty},
+        blame=[Blame(task=nasty, gaps=1, mean_ms=1, max_ms=1, share=0.5)],
+        findings=[Finding(code="blocking-task", text=nasty, remedy="none")],
+    )
+    console = Console(width=120, color_system=None)
+    with console.capture() as capture:
+        console.print(render(result))
+    assert capture.get().count(r"[red]\x1b[2J{url}") == 4
+    assert "\x1b" not in capture.get()

@@ -1,0 +1,81 @@
+"""The measurements that redeploy the board or break its link."""
+
+import pytest
+from rich.console import Console
+
+from mqrig.errors import UsageError
+from mqrig.measure.matrix import AXES, add_matrix, parse_axes
+from mqrig.measure.plan import Plan
+from mqrig.measure.recovery import Faults, add_recovery
+from mqrig.measure.result import Result
+from mqrig.report.terminal import render
+from mqrig.rig import Rig
+from support.measuring import write_app
+
+
+def empty_result(rig):
+    board, broker = rig.board.describe(), rig.broker.describe()
+    return Result(board=board, broker=broker, conditions={"rate_per_s": 100})
+
+
+def shown(result):
+    console = Console(width=80)
+    with console.capture() as capture:
+        console.print(render(result))
+    return capture.get()
+
+
+def test_axes_are_checked():
+    assert parse_axes("all") == list(AXES)
+    assert parse_axes("loop, TLS") == ["tls", "loop"]
+    with pytest.raises(UsageError, match="some of tls,qos"):
+        parse_axes("colour")
+
+
+def test_variants_take_turns_and_a_sleeping_loop_costs_most(monkeypatch):
+    for name, quicker in {"_ROUNDS": 2, "_FEWEST_PER_ROUND": 2, "SLOW_RATE_PER_S": 20}.items():
+        monkeypatch.setattr(f"mqrig.measure.matrix.{name}", quicker)
+    monkeypatch.setattr("mqrig.measure.matrix._SLEEPY_RATE_PER_S", 4)
+    turns = []
+    plan = Plan(samples=10, progress=lambda stage, *_: turns.append(stage))
+    with Rig() as rig:
+        rig.start()
+        baseline, result = rig.deployment, empty_result(rig)
+        add_matrix(result, rig, plan, AXES)
+        assert rig.deployment == baseline
+        assert "mqtts" not in str(baseline.broker)
+    cells = {cell.name: cell.metrics for cell in result.matrix}
+    assert {cell.axis for cell in result.matrix} == {"baseline", *AXES}
+    assert len(set(turns[: len(cells)])) == len(set(turns[len(cells) :])) == len(cells)
+    assert all(each["rtt_ms"].n and not each["rtt_ms"].lost for each in cells.values())
+    assert cells["stock umqtt, sleep(1)"]["rtt_ms"].max > 900
+    assert cells["mqnode, as above"]["rtt_ms"].p50 < 200
+    assert cells["TLS"]["connect_ms"].min > cells["mqnode, as above"]["connect_ms"].min
+    assert "stock umqtt, sleep(1)" in shown(result)
+
+
+def test_recovery_is_timed(tmp_path, monkeypatch):
+    monkeypatch.setattr("mqrig.measure.recovery._BROKER_AWAY_S", 0.5)
+    app = write_app(tmp_path, "node.every(100)(lambda: node.telemetry({}))")
+    with Rig(app=app, proxy=True) as rig:
+        rig.start(broker={"keepalive_s": 2})
+        result = empty_result(rig)
+        add_recovery(result, rig, Plan())
+    away, silence, cut = result.recovery
+    assert away.noticed_ms < silence.noticed_ms
+    assert 500 < silence.noticed_ms == result.metrics["detect_ms"].max < 8000
+    assert 1000 < cut.noticed_ms == result.metrics["will_ms"].max
+    assert away.back_ms == result.metrics["recover_ms"].max > 0
+    assert min(away.readings, silence.readings) >= 5
+    assert silence.readings_lost == 0
+    assert silence.longest_gap_ms < silence.noticed_ms
+    assert f"0 of {silence.readings}" in shown(result)
+
+
+def test_readings_lost_in_an_outage_are_counted(tmp_path):
+    app = write_app(tmp_path, "node.every(100)(lambda: node.telemetry({}, qos=0))")
+    with Rig(app=app, proxy=True) as rig:
+        rig.start(broker={"keepalive_s": 2})
+        faults = Faults(rig, rig.proxy)
+        silence = faults.ride_out("silent link", faults.silence_link)
+    assert 5 <= silence.readings_lost < silence.readings
