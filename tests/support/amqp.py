@@ -4,25 +4,17 @@ import json
 import secrets
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 
 from mqrig import processes
 from mqrig.client import Client
 from mqrig.fanin.amqp.address import AmqpAddress
 from mqrig.fanin.amqp.link import open_channel
+from support.fanin import wait_until
 
 
 def unique():
     return f"t{secrets.token_hex(4)}"
-
-
-def until(condition, timeout_s=60):
-    deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
-    return value
 
 
 def reading(seq, **data):
@@ -33,7 +25,7 @@ def publish_readings(address, prefix, seqs):
     """Returns once the broker has acknowledged them all."""
     with Client(address) as device:
         sent = [device.send(f"{prefix}/shed/telemetry", reading(seq), qos=1) for seq in seqs]
-        until(lambda: all(each.is_published() for each in sent))
+        wait_until(lambda: all(each.is_published() for each in sent))
 
 
 def channel_to(broker, node=0):
@@ -46,7 +38,9 @@ def waiting(channel, queue):
 
 def take(channel, queue):
     """The routing key and the body of the next message."""
-    method, _, body = until(lambda: (got := channel.basic_get(queue, auto_ack=True))[0] and got)
+    method, _, body = wait_until(
+        lambda: (got := channel.basic_get(queue, auto_ack=True))[0] and got
+    )
     return method.routing_key, body
 
 
@@ -59,7 +53,7 @@ def running(folder, *arguments, ready):
         process = processes.spawn(command, stdout=stream, stderr=subprocess.STDOUT, cwd=folder)
     process.output = output
     try:
-        until(lambda: ready in output.read_text() or process.poll() is not None)
+        wait_until(lambda: ready in output.read_text() or process.poll() is not None)
         assert process.poll() is None, output.read_text()
         yield process
     finally:

@@ -8,7 +8,8 @@ import pytest
 from mqrig.brokers.rabbitmq import RabbitMQ
 from mqrig.client import Client
 from mqrig.errors import RigError
-from support.amqp import reading, totals, until, worker
+from support.amqp import reading, totals, worker
+from support.fanin import wait_until
 from support.servers import query, require_rabbitmq
 
 pytestmark = [pytest.mark.xdist_group("rabbitmq-cluster"), pytest.mark.timeout(900)]
@@ -81,11 +82,11 @@ def test_no_acknowledged_reading_is_lost_with_the_leader_and_a_worker(
             leader.name: "leader"
         }
         with publishing(cluster.address_for("mqtt", node=2)) as acknowledged:
-            until(lambda: totals(doomed)["received"] == 50 and len(stored()) > 200)
+            wait_until(lambda: totals(doomed)["received"] == 50 and len(stored()) > 200)
             leader.kill()
             doomed.kill()
             before = len(acknowledged())
-            until(lambda: len(acknowledged()) > before + 500, timeout_s=180)
+            wait_until(lambda: len(acknowledged()) > before + 500, timeout_s=180)
             promised = acknowledged()
-        until(lambda: promised <= stored(), timeout_s=180)
+        wait_until(lambda: promised <= stored(), timeout_s=180)
         assert "reconnecting" in on_leader.output.read_text()

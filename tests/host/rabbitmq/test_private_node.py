@@ -12,7 +12,8 @@ from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.brokers.rabbitmq import RabbitMQ
 from mqrig.client import Client
 from mqrig.errors import RigError, UsageError
-from support.amqp import unique, until
+from support.amqp import unique
+from support.fanin import wait_until
 from support.servers import require_rabbitmq
 
 RIG_WITHOUT_ROOT = """
@@ -57,9 +58,9 @@ def test_lacks_what_we_say_it_lacks(rabbitmq):
         client.subscribe(f"$share/group/{prefix}-shared/a")
         client.publish(f"{prefix}-shared/a")
         client.publish(f"{prefix}/a.b")
-        until(lambda: topics)
+        wait_until(lambda: topics)
         client.subscribe(f"{prefix}/retained")
-        until(lambda: len(topics) > 1)
+        wait_until(lambda: len(topics) > 1)
     assert topics == [f"{prefix}/a/b", f"{prefix}/retained"]
 
 
@@ -118,7 +119,7 @@ def test_runs_without_root_and_dies_with_a_killed_rig():
         names = {Path(f"/proc/{pid}/comm").read_text().strip() for pid in started}
         rig.kill()
     assert {"beam.smp", "epmd"} <= names
-    until(lambda: not any(map(_alive, started)))
+    wait_until(lambda: not any(map(_alive, started)))
     shutil.rmtree(folder)
 
 

@@ -71,10 +71,11 @@ def test_a_mistake_is_named_with_its_place(tmp_path, right, wrong, message):
         (b'{"data": {"device": "other", "CC": "pager", "alarm": [1], "zone": null}}', {}),
         (b'{"alarm": "%s"}' % (b"a" * 256), {}),
         (b'{"data": 5}', {}),
+        (rb'{"alarm": "\ud800"}', {}),
         (b"\xff online", {}),
         (b"[" * 100_000, {}),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_only_the_matched_fields_become_headers(body, headers):
     made = headers_for({"alarm", "zone", "device"}, "devices/shed/telemetry", body, {"other": "1"})

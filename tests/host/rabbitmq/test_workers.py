@@ -18,10 +18,10 @@ from support.amqp import (
     take,
     totals,
     unique,
-    until,
     waiting,
     worker,
 )
+from support.fanin import wait_until
 from support.servers import query
 
 
@@ -52,7 +52,7 @@ def test_workers_take_turns_and_share_one_store(rabbitmq, postgres, prefix):
     with ExitStack() as stack:
         workers = [stack.enter_context(ingesting(plan)) for _ in range(3)]
         publish_readings(rabbitmq.address, prefix, range(90))
-        until(lambda: sum(each.totals.done for each in workers) == 90)
+        wait_until(lambda: sum(each.totals.done for each in workers) == 90)
     assert all(20 <= each.totals.stored <= 40 for each in workers)
     assert query(plan.db, "SELECT device, count(*) FROM telemetry GROUP BY 1") == [("shed", 90)]
 
@@ -63,31 +63,31 @@ def test_holds_its_prefetch_and_acknowledges_only_after_the_commit(
     source = AmqpSource(plan.broker, topic_filter=plan.topic_filter, prefetch=10)
     with HeldStore(tmp_path / "held.db") as store, Pipeline(source, store) as pipeline:
         publish_readings(rabbitmq.address, prefix, range(50))
-        until(lambda: source.broker_backlog == 40)
+        wait_until(lambda: source.broker_backlog == 40)
         assert pipeline.totals.received == 10
         assert pipeline.figures().backlog == 50
         store.released.set()
-        until(lambda: pipeline.totals.stored == 50)
+        wait_until(lambda: pipeline.totals.stored == 50)
 
 
 def test_a_killed_workers_messages_go_to_the_next(rabbitmq, plan, prefix, tmp_path):
     with worker(tmp_path, plan.broker, plan.db, prefix, "--work-ms", "60000") as stuck:
         publish_readings(rabbitmq.address, prefix, range(50))
-        until(lambda: totals(stuck)["received"] == 50)
+        wait_until(lambda: totals(stuck)["received"] == 50)
         stuck.kill()
     with ingesting(plan) as successor:
-        until(lambda: successor.totals.stored == 50)
+        wait_until(lambda: successor.totals.stored == 50)
 
 
 def test_the_queue_keeps_what_comes_while_no_worker_runs(rabbitmq, plan, prefix):
     with ingesting(plan) as first:
         publish_readings(rabbitmq.address, prefix, range(20))
-        until(lambda: first.totals.done == 20)
+        wait_until(lambda: first.totals.done == 20)
     publish_readings(rabbitmq.address, prefix, range(20, 50))
     with Client(rabbitmq.address) as device:
         device.publish(f"{prefix}/shed/telemetry", "not JSON")
     with ingesting(plan) as second:
-        until(lambda: second.totals.malformed)
+        wait_until(lambda: second.totals.malformed)
     assert (second.totals.stored, second.totals.duplicates) == (30, 0)
 
 
@@ -96,20 +96,20 @@ def test_comes_back_after_a_lost_connection_and_stores_nothing_twice(rabbitmq, p
         source = AmqpSource(str(proxy.address), topic_filter=f"{prefix}/+/telemetry")
         with HeldStore(tmp_path / "held.db") as store, Pipeline(source, store) as pipeline:
             publish_readings(rabbitmq.address, prefix, range(30))
-            until(lambda: pipeline.totals.received == 30)
+            wait_until(lambda: pipeline.totals.received == 30)
             proxy.reset()
-            until(lambda: pipeline.totals.received == 60)
+            wait_until(lambda: pipeline.totals.received == 60)
             store.released.set()
-            until(lambda: pipeline.totals.done == 60)
+            wait_until(lambda: pipeline.totals.done == 60)
             assert (pipeline.totals.stored, pipeline.figures().disconnects) == (30, 1)
 
 
 def test_makes_its_queue_again_if_it_is_deleted(rabbitmq, plan, prefix):
     with ingesting(plan) as pipeline, channel_to(rabbitmq) as channel:
         channel.queue_delete(f"mqrig.{prefix}.any.telemetry")
-        until(lambda: pipeline.figures().disconnects)
+        wait_until(lambda: pipeline.figures().disconnects)
         seqs = iter(range(10_000))
-        until(
+        wait_until(
             lambda: publish_readings(rabbitmq.address, prefix, [next(seqs)]) or pipeline.totals.done
         )
 
@@ -127,11 +127,11 @@ def test_what_no_worker_finishes_becomes_a_dead_letter_and_can_be_ingested(rabbi
             channel.basic_nack(method.delivery_tag, requeue=True)
 
         channel.basic_consume(queue, fail)
-        until(lambda: waiting(channel, f"{queue}.dead") == 2)
+        wait_until(lambda: waiting(channel, f"{queue}.dead") == 2)
         assert attempts.count(reading(7).encode()) == DELIVERY_LIMIT + 1
         assert take(channel, f"{queue}.dead")[0] == f"{prefix}.shed.telemetry"
     with ingesting(IngestPlan(plan.broker, plan.db, queue=f"{queue}.dead")) as rescue:
-        until(lambda: rescue.totals.stored == 1)
+        wait_until(lambda: rescue.totals.stored == 1)
 
 
 def test_a_misspelt_queue_is_not_made(rabbitmq):

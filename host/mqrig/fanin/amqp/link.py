@@ -69,7 +69,6 @@ class Link:
     """Calls `subscribe` with a new channel at first, and again after every loss."""
 
     def __init__(self, address: AmqpAddress, subscribe: Callable[[Channel], None]) -> None:
-        self.disconnects = 0
         self._address = address
         self._subscribe = subscribe
 
@@ -90,6 +89,7 @@ class Link:
         stopping: threading.Event,
         watch: Callable[[Channel], object],
         has_room: Callable[[], bool] = lambda: True,
+        on_loss: Callable[[], None] = lambda: None,
     ) -> None:
         """Until `stopping`, then close. `watch` must use the channel, which shows a loss."""
         while True:
@@ -97,7 +97,7 @@ class Link:
                 self._watch_until(stopping, watch)
                 return
             except MqrigError as error:
-                self.disconnects += 1
+                on_loss()
                 log.warning("%s; reconnecting", error)
             finally:
                 self._connection.close()

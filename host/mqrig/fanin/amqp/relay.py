@@ -1,6 +1,7 @@
 """Feeds headers exchanges. MQTT 3.1.1 has no headers, so they are made from each message."""
 
 import itertools
+import json
 import threading
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -9,14 +10,14 @@ from typing import Any
 from pika.adapters.thread_safe_connection import Channel
 from pika.frame import Method
 from pika.spec import Basic, BasicProperties
-from pydantic_core import from_json, to_json
 
 from mqrig.errors import UsageError
 from mqrig.fanin.amqp.address import AmqpAddress
 from mqrig.fanin.amqp.keys import topic_of
 from mqrig.fanin.amqp.link import TIMEOUT_S, Link
-from mqrig.fanin.amqp.routes import MAX_HEADER_CHARS, Routes
+from mqrig.fanin.amqp.routes import Routes, fits_a_header
 from mqrig.fanin.readings import MAX_PAYLOAD_BYTES
+from mqrig.payloads import json_object
 
 _PREFETCH = 200
 _PERSISTENT = 2
@@ -28,7 +29,7 @@ def feed_queue(exchange: str) -> str:
 
 def header_text(value: object) -> str:
     """All are text, so that a match does not depend on how a client encodes numbers."""
-    return value if isinstance(value, str) else to_json(value).decode()
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def headers_for(
@@ -39,7 +40,7 @@ def headers_for(
     texts = {
         name: header_text(fields[name]) for name in names if isinstance(fields.get(name), str | int)
     }
-    return {name: text for name, text in texts.items() if len(text) <= MAX_HEADER_CHARS}
+    return {name: text for name, text in texts.items() if fits_a_header(text)}
 
 
 def forward(
@@ -55,11 +56,8 @@ def forward(
 
 
 def _data_of(body: bytes) -> dict[str, Any]:
-    try:
-        message = from_json(body[:MAX_PAYLOAD_BYTES])
-    except ValueError:
-        return {}
-    data = message.get("data", message) if isinstance(message, dict) else None
+    message = json_object(body[:MAX_PAYLOAD_BYTES])
+    data = message.get("data", message)
     return data if isinstance(data, dict) else {}
 
 

@@ -22,7 +22,7 @@ from mqrig.settings import Section, read_toml, remedy
 
 EXAMPLE = Path(__file__).with_name("example.toml")
 FORMAT = 1
-MAX_HEADER_CHARS = 255
+_MAX_HEADER_CHARS = 255
 _MAX_MATCH_FIELDS = 16
 
 
@@ -54,13 +54,17 @@ def _exact(topic: str) -> str:
     return topic
 
 
+def fits_a_header(text: str) -> bool:
+    return len(text) <= _MAX_HEADER_CHARS and text.isprintable()
+
+
 def _match(fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
     if not 1 <= len(fields) <= _MAX_MATCH_FIELDS:
         raise ValueError(f"give 1 to {_MAX_MATCH_FIELDS} fields, such as {{ alarm = true }}")
     for name, value in fields.items():
         if name.startswith("x-") or name in ("CC", "BCC") or not 0 < len(name.encode()) < 128:
             raise ValueError(f'RabbitMQ cannot match a header named "{name}"; rename the field')
-        if not isinstance(value, str | int) or len(str(value)) > MAX_HEADER_CHARS:
+        if not isinstance(value, str | int) or not fits_a_header(str(value)):
             raise ValueError(f"{name} must be a short text, a whole number, true or false")
     return fields
 

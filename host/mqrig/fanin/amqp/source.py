@@ -49,7 +49,9 @@ class AmqpSource(Source):
     def run(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._running.set()
-        self._link.keep_up(self._stopping, self._read_backlog, lambda: not pipeline.full)
+        self._link.keep_up(
+            self._stopping, self._read_backlog, lambda: not pipeline.full, self._count_loss
+        )
 
     def ack(self, deliveries: list[Delivery]) -> None:
         last_tags = dict(each.token for each in deliveries)
@@ -64,7 +66,9 @@ class AmqpSource(Source):
         self._topology.declare(channel)
         channel.basic_qos(prefetch_count=self._prefetch)
         channel.basic_consume(self.queue, self._on_message, timeout=TIMEOUT_S)
-        self.disconnects = self._link.disconnects
+
+    def _count_loss(self) -> None:
+        self.disconnects += 1
 
     def _read_backlog(self, channel: Channel) -> None:
         state = channel.queue_declare(self.queue, passive=True, timeout=TIMEOUT_S)
