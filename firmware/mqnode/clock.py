@@ -108,6 +108,13 @@ class Clock:
                 if abs(now_s - self._file().get("saved_s", 0)) >= _SAVE_MS // 1000:
                     self._save("saved_s", now_s)
 
+    def ask_again(self) -> None:
+        """The network is back. Readings that waited for it can wait for the time as well."""
+        if not self.known and self._settings["time"]["server"]:
+            self.close()
+            self.settled = False
+            self._sync_at = ticks_ms()
+
     def close(self) -> None:
         if self.exchange:
             self.exchange.close()

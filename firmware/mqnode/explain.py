@@ -21,9 +21,9 @@ _WIFI_STATES = {
     212: "the signal is too weak",
 }
 _TLS_ERRORS = {
-    -0x7200: "the answer is not TLS; is this a TLS port?",
-    -0x7780: "the broker refused the handshake; does it want a client certificate?",
-    -0x7F00: "not enough memory",
+    0x7200: "the answer is not TLS; is this a TLS port?",
+    0x7780: "the broker refused the handshake; does it want a client certificate?",
+    0x7F00: "not enough memory",
 }
 _CERTIFICATE_FAULTS = (
     ("trusted CA", "is not signed by a root on this board; check `ca`"),
@@ -38,7 +38,7 @@ def refusal(code: int) -> str:
     return "the broker refused the connection: " + reason
 
 
-def wifi_timeout(status: int) -> str:
+def wifi_failure(status: int) -> str:
     # A wrong password often leaves the driver "connecting" for ever.
     return _WIFI_STATES.get(status, "not let in; wrong password, or no address from DHCP")
 
@@ -59,8 +59,8 @@ def link_failure(phase: str, error: Exception, tls: bool) -> str:
 
 
 def closed_by_peer(error: Exception) -> bool:
-    codes = (errno.ECONNRESET, errno.ECONNREFUSED, errno.ENOTCONN, 32, -0x7280)  # EPIPE, TLS EOF
-    return isinstance(error, EOFError) or (isinstance(error, OSError) and error.errno in codes)
+    codes = (errno.ECONNRESET, errno.ECONNREFUSED, errno.ENOTCONN, 32, 0x7280)  # EPIPE, TLS EOF
+    return isinstance(error, EOFError) or (isinstance(error, OSError) and _code(error) in codes)
 
 
 def exception(error: BaseException) -> str:
@@ -89,11 +89,18 @@ def _closed(phase: str, tls: bool) -> str:
 
 
 def _socket_failure(error: OSError) -> str:
-    code = error.errno
-    if code in (errno.ECONNABORTED, errno.EHOSTUNREACH):
+    code = _code(error)
+    if code == errno.ECONNABORTED:
+        return "the network was lost"
+    if code == errno.EHOSTUNREACH:
         return "no route to the broker"
     if code == errno.ETIMEDOUT:
         return "no answer"
     if code in (errno.ENOMEM, errno.ENOBUFS):
         return "not enough memory"
-    return _TLS_ERRORS.get(code or 0) or str(error)
+    return _TLS_ERRORS.get(code) or str(error)
+
+
+def _code(error: OSError) -> int:
+    """TLS passes the socket's own errors on negated."""
+    return abs(error.errno) if isinstance(error.errno, int) else 0

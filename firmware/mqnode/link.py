@@ -41,7 +41,7 @@ class Link:
         router: "Router",
         clock: "Clock",
         gaps: "Gaps",
-        changed: "Callable[[Exception | None], None]",
+        changed: "Callable[[bool], None]",
     ) -> None:
         self.phase = "waiting"
         self.poller: Any = select.poll()
@@ -103,12 +103,13 @@ class Link:
         phase = self.phase
         if phase == "closed":
             return
-        self.close("waiting", error)
         from mqnode import explain
 
+        closed_by_broker = explain.closed_by_peer(error)
+        self.close("waiting", closed_by_broker or isinstance(error, MemoryError))
         cause = explain.link_failure(phase, error, self._broker["tls"])
         if phase == "online":
-            cause += self._judge_lost_connection(explain.closed_by_peer(error))
+            cause += self._judge_lost_connection(closed_by_broker)
         self.failures += 1
         # The driver goes on trying by itself, and no server is bothered.
         wait_ms = self._broker["retry_min_ms"] if phase == "wifi" else self._next_backoff_ms()
@@ -116,14 +117,15 @@ class Link:
         what = "offline" if phase == "online" else phase + " failed"
         log.warn("%s: %s; retry in %d ms" % (what, cause, wait_ms))
 
-    def close(self, phase: str = "closed", error: Exception | None = None) -> None:
+    def close(self, phase: str = "closed", suspect_message: bool = False) -> None:
+        """`suspect_message`: the last thing that we sent may be the cause."""
         session, self.session, self._attempt = self.session, None, None
         self.phase = phase
         if session:
             session.closed = True
             session.transport.close()
             self._oversize += session.oversize
-            self._changed(error)
+            self._changed(suspect_message)
 
     def _advance(self, attempt: "Generator[None]") -> None:
         """Take the attempt as far as it goes without waiting."""
@@ -208,15 +210,17 @@ class Link:
         self.connect_ms["total"] = total_ms = sum(self.connect_ms.values())
         self.connects += 1
         self.online_ms = uptime_ms()
-        self._changed(None)
+        if self.failures:
+            self._clock.ask_again()
         host, port = self._broker["host"], self._broker["port"]
         log.info("online as %s at %s:%d in %d ms" % (self._settings["id"], host, port, total_ms))
+        self._changed(False)
 
     def _timeout_cause(self) -> str:
         if self.wifi and self.phase == "wifi":
-            from mqnode.explain import wifi_timeout
+            from mqnode.explain import wifi_failure
 
-            return wifi_timeout(self.wifi.station.status())
+            return wifi_failure(self.wifi.station.status())
         return "no answer in time"
 
     def _judge_lost_connection(self, closed_by_broker: bool) -> str:

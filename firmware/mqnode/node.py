@@ -185,14 +185,14 @@ class Node:
 
         sleep(self, duration_ms)
 
-    def _link_changed(self, error: Exception | None) -> None:
+    def _link_changed(self, suspect_message: bool) -> None:
         if self.online:
             self.reporter.connected()
             for hook in self._connect_hooks:
-                self.after(0, hook)
+                self.loop.call(hook, ())
         else:
             self.outbox.rewind()
-            self.queue.rewind(isinstance(error, EOFError))
+            self.queue.rewind(suspect_message)
 
     def _builtin(self, name: str, payload: bytes, qos: int) -> None:
         if name == "status":

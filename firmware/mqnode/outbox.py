@@ -8,7 +8,7 @@ from time import ticks_add, ticks_diff, ticks_ms, ticks_us
 
 from micropython import const
 
-from mqnode import log
+from mqnode import carry, log
 from mqnode.uptime import uptime_ms
 
 TYPE_CHECKING = False
@@ -29,7 +29,7 @@ class Outbox:
     def __init__(
         self, settings: "Settings", topic: bytes, boot: str, clock: "Clock", gaps: "Gaps"
     ) -> None:
-        self.dropped = 0
+        self.dropped: int = carry.get("dropped") or 0
         self.paused = False
         self._limits = settings["outbox"]
         self._folder = settings["data_dir"] + "/outbox"
@@ -110,7 +110,8 @@ class Outbox:
             self._drop_segment(self._spool)
             self._write()
         if self._fresh:
-            log.warn("%d unsent readings could not be saved" % len(self._fresh))
+            self._count_dropped(len(self._fresh), "they could not be saved")
+        carry.put("dropped", self.dropped)  # A wake without a network cannot report it.
         if self._spool:
             self._spool.remember(self._oldest_index)
 

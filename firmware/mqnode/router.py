@@ -25,7 +25,7 @@ class Router:
         self._builtin = builtin
         self._exact: dict[str, list[Handler]] = {}
         self._wild: list[tuple[list[str], Handler]] = []
-        self._stale: list[str] = []
+        self._had_payload: set[str] = set()
 
     def add(self, topic_filter: str, handler: "Handler", qos: int) -> int:
         """Returns the QoS to subscribe at: the highest that any handler wants."""
@@ -57,12 +57,15 @@ class Router:
         if not handler:
             if not subscribed and log.due("unknown command"):
                 log.warn("ignored the unknown%s command %s" % (" retained" * retained, name))
-        elif retained:
+            return
+        if payload:
+            self._had_payload.add(name)
+        if retained:
             log.warn("ignored the retained command %s; send commands without retain" % name)
-            if name not in self._stale:
-                self._stale.append(name)
-        elif not payload and name in self._stale:
-            self._stale.remove(name)  # Clearing a retained message looks like an empty command.
+        elif not payload and name in self._had_payload:
+            log.info(
+                "ignored the empty command %s, which may be the clearing of a retained one" % name
+            )
         else:
             self._call(handler, (payload,))
 

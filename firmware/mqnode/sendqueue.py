@@ -45,15 +45,15 @@ class SendQueue:
             session.publish(topic, payload, 0, retain)
         return True
 
-    def rewind(self, hung_up: bool) -> None:
+    def rewind(self, suspect: bool) -> None:
         """The connection ended: what was in flight goes first on the next."""
-        suspect = hung_up and bool(self._flying)
+        suspect = suspect and bool(self._flying)
         self.waiting, self._flying = self._flying + self.waiting, []
         self._hangups += suspect
         # Some brokers answer a forbidden topic by hanging up, which would go on for ever.
         if suspect and self._hangups >= _MAX_HANGUPS:
             self._hangups = 0
-            self._drop("the broker hangs up at it")
+            self._drop("the connection ends each time that it is sent")
 
     def _acknowledged(self, message: "Message") -> None:
         self._flying.remove(message)

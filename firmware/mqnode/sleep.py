@@ -75,6 +75,8 @@ def _report(node: "Node", duration_ms: int) -> int:
     if connected_before:  # A retained request follows its SUBACK; one more round trip brings it.
         node.reporter.request("health")
         farewell.drain(node, deadline_ms, _ATTEMPTS)
+    if node.online:
+        farewell.serve(node, lambda: node.clock.settled, deadline_ms - grace_ms)
     awake_ms = _awake_ms(node, called_ms, connected_before)
     _back_off(node.link.connects > 0, duration_ms)
     if request.holds():

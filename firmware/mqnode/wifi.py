@@ -4,6 +4,7 @@ import network
 from micropython import const
 
 from mqnode import log
+from mqnode.uptime import uptime_ms
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from mqnode.settings import Settings
 
 _JOINS_PER_RESTART = const(4)
+_VERDICT_MS = const(6000)
 
 
 class Wifi:
@@ -32,7 +34,13 @@ class Wifi:
         if not (station.isconnected() and station.config("ssid") == ssid):
             log.info("wifi joining " + ssid)
             self._start(ssid)
+            started_ms = uptime_ms()
             while not station.isconnected():
+                # One failed try is common, and the status may be left from an earlier join.
+                if uptime_ms() - started_ms > _VERDICT_MS and 201 <= station.status() <= 212:
+                    from mqnode.explain import wifi_failure
+
+                    raise OSError(wifi_failure(station.status()))
                 yield
             log.info("wifi joined, address " + station.ifconfig()[0])
         self._failed_joins = 0

@@ -91,7 +91,7 @@ def broker_restart(field):
 
 
 def wifi_loss(field):
-    hold_until(field, "wifi joining", lambda: field.board.set_wifi(False))
+    hold_until(field, "offline: (Wi-Fi|the network) was lost", lambda: field.board.set_wifi(False))
     field.board.set_wifi(True)
 
 

@@ -93,6 +93,11 @@ def test_a_wrong_password_is_named_and_never_logged(tmp_path):
         assert broker.address.password not in field.log.text()
 
 
+def test_a_wrong_wifi_password_is_named(field):
+    field.board.set_wifi(True, wrong_password=True)
+    field.start().log.wait_for("wifi failed: .*wrong password")
+
+
 def test_a_message_larger_than_the_heap_costs_nothing(field):
     app = "node.command('size')(lambda payload: node.state('size', len(payload)))\nnode.run()"
     field.start(app, loop={"health_s": 1}, broker={"keepalive_s": 30}).wait_status("online")

@@ -69,6 +69,15 @@ def test_a_reading_from_before_the_clock_was_set_gets_its_true_time(field):
     assert last["ts"] - first["ts"] == pytest.approx(last["up"] - first["up"], abs=500)
 
 
+def test_readings_wait_for_a_time_server_that_comes_back_with_the_broker(field):
+    field.board.time_server.silent = True
+    field.proxy.refuse()
+    field.start(READING).log.wait_for("no time from")
+    field.board.time_server.silent = False
+    field.proxy.heal()
+    assert field.wait("telemetry")[0]["ts"] == pytest.approx(time.time() * 1000, abs=60_000)
+
+
 def test_the_clock_follows_the_time_server(field):
     field.start(READING, time={"resync_s": 1}).wait("telemetry")
     field.board.time_server.offset_s = -86_400

@@ -12,6 +12,14 @@ from mqnode.router import matches
 from mqnode.uptime import uptime_ms
 
 
+class Sink:
+    def has_room(self, qos):
+        return True
+
+    def publish(self, *message):
+        pass
+
+
 def new_node():
     node = Node(fakes.settings(id="n"))
     node.link.retry_in(10**8)
@@ -102,9 +110,9 @@ def test_a_clock_step_does_not_move_the_schedule():
 def test_retained_commands_and_their_removal_do_nothing():
     node, got = new_node(), []
     node.command("pump")(got.append)
-    for payload, retained in ((b"old", True), (b"", False), (b"new", False), (b"", False)):
+    for payload, retained in ((b"", 0), (b"old", 1), (b"", 0), (b"new", 0), (b"", 0)):
         node.router.deliver("devices/n/set/pump", payload, retained, 1)
-    assert got == [b"new", b""]
+    assert got == [b"", b"new"]
     assert "ignored the retained command pump" in fakes.warnings()
 
 
@@ -131,6 +139,18 @@ def test_the_publish_queue_is_bounded_and_drops_the_oldest():
     assert node.backlog + node.queue.dropped == 1000
     assert 150 < node.backlog < 330
     assert int(node.queue.waiting[-1][1]) == 999
+
+
+def test_a_message_that_ends_every_connection_is_given_up():
+    queue, session = new_node().queue, Sink()
+    queue.add((b"forbidden", b"", 1, False))
+    queue.add((b"fine", b"", 1, False))
+    for suspect in [False] * 10 + [True] * 5:
+        assert len(queue) == 2
+        while queue.send_next(session):
+            pass
+        queue.rewind(suspect)
+    assert ([message[0] for message in queue.waiting], queue.dropped) == ([b"fine"], 1)
 
 
 def attempts_in_ten_minutes(node, lifetime_ms):

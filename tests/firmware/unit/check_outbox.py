@@ -105,6 +105,9 @@ def test_past_the_bound_the_oldest_go_and_are_counted():
     assert 700 < dropped < 950
     assert board.drain() == list(range(dropped, 1000))
     assert "outbox is full" in fakes.warnings()
+    board.outbox.save()
+    board.boot(machine.DEEPSLEEP_RESET)
+    assert board.outbox.dropped == dropped
 
 
 def test_a_power_cut_loses_at_most_one_flush_interval():

@@ -1,11 +1,13 @@
 """Runs each `test_` function of one module, in a fresh folder and on a freshly powered board."""
 
+import gc
 import os
 import random
 import sys
 
 import fakes
 
+gc.threshold(500_000)  # Garbage between what a test keeps would splinter the heap.
 module = __import__(sys.argv[1])
 home = os.getcwd()
 for name in sorted(name for name in dir(module) if name.startswith("test_")):
