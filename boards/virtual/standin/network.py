@@ -69,7 +69,7 @@ class WLAN:
         radio.leave()
 
     def isconnected(self) -> bool:
-        return radio.joined()
+        return radio.joined() or radio.leaving()
 
     def status(self, name: "str | None" = None) -> int:
         if name is None:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 STAT_BEACON_TIMEOUT, STAT_IDLE, STAT_CONNECTING = 200, 1000, 1001
 _JOIN_MS = 20
+_LEAVE_MS = 5
 _BEACON_MS = 102
 _AWAKE_MS = 50
 
@@ -18,6 +19,7 @@ _AWAKE_MS = 50
 inbox: "Any" = select.poll()
 _traffic_ms = 0
 _beacon = 0
+_left_ms = -1
 
 
 def status() -> int:
@@ -43,7 +45,15 @@ def join() -> None:
     chip.wifi_status = STAT_CONNECTING
 
 
+def leaving() -> bool:
+    """The driver reports a disconnection a little after it was asked for."""
+    return _left_ms >= 0 and host.elapsed_ms(_left_ms) < _LEAVE_MS
+
+
 def leave() -> None:
+    global _left_ms
+    if joined():
+        _left_ms = host.now_ms()
     chip.link += 1
     chip.wifi_status = STAT_IDLE
 

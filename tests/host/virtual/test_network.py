@@ -71,6 +71,17 @@ def test_wifi_outlasts_a_soft_reset_but_not_a_hard_one(virtual):
     assert script.heard() == (False, "")
 
 
+def test_isconnected_lags_behind_a_disconnect(virtual):
+    leave = """
+        started = time.ticks_ms()
+        wlan.disconnect()
+        while wlan.isconnected():
+            pass
+        say(time.ticks_diff(time.ticks_ms(), started))
+    """
+    assert Script(virtual, JOIN, leave).heard() >= 4
+
+
 def test_losing_wifi_ends_a_wait_and_the_peer_hears_nothing(virtual, server):
     script, peer = connected(
         virtual,
