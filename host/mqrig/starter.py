@@ -30,6 +30,8 @@ ssid = "{ssid}"  # the ESP32 needs a 2.4 GHz network
 # keepalive_s = 30
 # max_message_bytes = 4096  # larger incoming messages are skipped
 # max_inflight = 16  # QoS 1 messages that await their acknowledgement
+# retry_min_ms = 500  # the pause between attempts to connect grows from this
+# retry_max_ms = 20000  # to this
 
 [time]
 # server = "pool.ntp.org"  # host or host:port; "" for none
@@ -37,7 +39,7 @@ ssid = "{ssid}"  # the ESP32 needs a 2.4 GHz network
 
 [outbox]
 # max_bytes = 524288  # flash for readings that wait out an outage
-# flush_s = 60  # how often waiting readings are written to flash
+# flush_s = 30  # how often waiting readings are written to flash
 
 [loop]
 # wait = "auto"  # or "fast", or "low_power"

@@ -44,6 +44,7 @@ class Console:
         self._serial: serial.Serial | None = None
         self._reader: threading.Thread | None = None
         self._closing = threading.Event()
+        self._writing = threading.Lock()
 
     @property
     def connected(self) -> bool:
@@ -78,13 +79,14 @@ class Console:
             self.open(wait=True)
 
     def write(self, data: bytes) -> None:
-        connection = self._serial
-        if connection is None:
-            raise RigError(f"{self.port} is gone; check the cable, or wait for the board to wake")
-        try:
-            connection.write(data)
-        except OSError as error:
-            raise RigError(f"{self.port} takes no input ({error}); plug it in again") from None
+        with self._writing:
+            connection = self._serial
+            if connection is None:
+                raise RigError(f"{self.port} is gone; check the cable, or wait for it to wake")
+            try:
+                connection.write(data)
+            except OSError as error:
+                raise RigError(f"{self.port} takes no input ({error}); plug it in again") from None
 
     def __enter__(self) -> Self:
         self.open()
@@ -112,7 +114,8 @@ class Console:
                 self.log.end_line()
                 logger.info("%s is gone; waiting for it to return", self.port)
             finally:
-                self._serial = None
+                with self._writing:  # pyserial breaks if it is closed in mid-write.
+                    self._serial = None
                 with contextlib.suppress(OSError):
                     connection.close()
 

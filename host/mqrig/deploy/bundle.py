@@ -45,7 +45,8 @@ for folder in {folders!r}:
 
 from mqnode.launch import launch
 
-launch(root + {entry!r})
+__file__ = root + {entry!r}
+launch(__file__)
 """
 
 Files = dict[str, bytes]

@@ -119,7 +119,7 @@ def _is_hopeless(lines: list[LogLine]) -> bool:
     failures = _failures(lines)
     step = failures[-1].message.split()[0] if failures else ""
     same = [line.monotonic_s for line in failures if line.message.startswith(step)]
-    return len(same) > 1 and same[-1] - same[0] >= RETRYING_S
+    return bool(same) and same[-1] - same[0] >= RETRYING_S
 
 
 def _explain(lines: list[LogLine], timeout_s: float) -> MqrigError:

@@ -23,8 +23,6 @@ _STAMP_LIFE_S = 24 * 3600
 
 def install(port: str, board: Survey, bundle: Bundle) -> list[str]:
     """Returns the files that had to be sent. The board must be halted, and stays so."""
-    if not board.block_bytes:
-        raise RigError(f"the board on {port} has no working file system; run `mqrig flash`")
     if board.release < OLDEST_MICROPYTHON:
         raise RigError(f"{port} runs MicroPython {board.micropython}, too old; run `mqrig flash`")
     files = _with_standing_stamp(bundle, board).files()
@@ -47,7 +45,10 @@ def install(port: str, board: Survey, bundle: Bundle) -> list[str]:
     calls = [call("lend")] if bundle.config["rig"] else []
     calls += [call("prune", folders), *_transfers(missing, sources), call("prune", [])]
     if missing or any(_folder(path) not in {*kept, LAUNCHER} for path in board.files):
-        remote.run(port, calls)
+        try:
+            remote.run(port, calls)
+        except RigError as error:
+            raise RigError(f"{error} (it keeps the old app until the new one is whole)") from None
     return [path.split("/", 2)[-1] for path in sent if path != LAUNCHER]
 
 

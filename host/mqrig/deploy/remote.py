@@ -15,7 +15,12 @@ from mqrig.deploy.tool import Outcome, run_tool
 from mqrig.errors import RigError
 
 IDLE_S = 20.0
+_LINK_LOST = re.compile(r"could not|raw paste|failed to access|[Ss]erial|Input/output error")
 _SCRIPT_BYTES = 3072  # The board compiles each script whole, in a small heap.
+
+
+class Unreadable(RigError):
+    """The board answers, but not as a sound MicroPython does."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,8 @@ def call(function: str, *arguments: object) -> str:
 
 def survey(port: str) -> Survey:
     *files, facts = run(port, [call("survey")])
+    if not facts["block_bytes"]:
+        raise Unreadable(f"the board on {port} has no working file system; run `mqrig flash`")
     return Survey(**facts, files={path: StoredFile(size, sha) for path, size, sha in files})
 
 
@@ -111,11 +118,12 @@ def _scripts(calls: Sequence[str]) -> Iterator[str]:
 
 def _explain(port: str, outcome: Outcome) -> RigError:
     reason = outcome.output.strip().rpartition("\n")[2]
-    if outcome.stalled or "could not" in reason or "serial" in reason.lower():
+    if outcome.stalled or _LINK_LOST.search(reason):
         return RigError(f"the board on {port} stopped answering; check its cable and try again")
     if re.search(r"ENOSPC|OSError: 28", reason):
         return RigError(f"the flash of the board on {port} is full; remove files with mpremote")
-    return RigError(f"mpremote failed on {port} ({reason}); check the cable and try again")
+    remedy = "try again, or start afresh with `mqrig flash --force`"
+    return Unreadable(f"the board on {port} failed ({reason}); {remedy}")
 
 
 def _garbled(port: str) -> RigError:

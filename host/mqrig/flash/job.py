@@ -4,7 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -124,19 +124,16 @@ class _Run:
         self._record.id = self._job.deployment.settings.id or f"esp32-{mac}"
 
     def _ensure_firmware(self, firmware: Firmware) -> Survey:
-        try:
+        files_saved = False
+        with suppress(NoMicroPython, remote.Unreadable):
             board = self._examine()
-        except NoMicroPython:
-            board = None
-        if board and not board.block_bytes:  # Its file system is damaged, and may hold files.
-            board = None
-        if board and not firmware.force and runs_image(board, firmware.image):
-            log.info("%s: already runs MicroPython %s", self._port(), board.micropython)
-            return board
-        if board:
+            if not firmware.force and runs_image(board, firmware.image):
+                log.info("%s: already runs MicroPython %s", self._port(), board.micropython)
+                return board
             self._save_files(board)
+            files_saved = True
         self._rescue.pop_all()
-        self._write_image(firmware, files_saved=board is not None)
+        self._write_image(firmware, files_saved)
         return self._examine(just_flashed=True)
 
     def _save_files(self, board: Survey) -> None:

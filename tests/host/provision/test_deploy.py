@@ -113,10 +113,10 @@ def test_without_room_the_old_app_runs_on(desk):
 def test_it_says_where_the_board_stopped(desk, monkeypatch):
     monkeypatch.setattr("mqrig.deploy.confirm.RETRYING_S", 0)
     board = desk.board()
-    board.set_wifi(True, wrong_password=True)
-    with pytest.raises(CheckFailed, match=r"stopped at joining Wi-Fi: .*password"):
-        desk.deploy(board.port)
-    board.set_wifi(True)
+    with Mosquitto(login=True) as strict:
+        board.allow(strict.address.host, strict.address.port)
+        with pytest.raises(CheckFailed, match=r"stopped at logging in to the broker: .*password"):
+            desk.deploy(board.port, broker={"url": str(strict.address)})
     desk.broker.stop()
     with pytest.raises(CheckFailed, match=r"stopped at reaching the broker: .*refused"):
         desk.deploy(board.port)

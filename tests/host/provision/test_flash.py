@@ -17,7 +17,7 @@ from mqrig.flash import job
 from mqrig.flash.chips import chip_named
 from mqrig.flash.images import check_image
 from mqrig.flash.job import Firmware
-from mqrig.flash.loader import Loader
+from mqrig.flash.loader import Detected, Loader
 from support.provision import tree
 from support.rom import ERASED, FLASH_BYTES, make_image
 
@@ -40,15 +40,21 @@ def mqrig_flash(desk, folder, *arguments):
     ("chip", "offset"),
     [("ESP32", 0x1000), ("ESP32-S2", 0x1000), ("ESP32-S3", 0), ("ESP32-C3", 0), ("ESP32-C6", 0)],
 )
-def test_each_chip_gets_its_image_at_its_offset(desk, tmp_path, monkeypatch, chip, offset):
-    monkeypatch.setattr(job, "pinned_image", lambda found: image_for(found.name, tmp_path))
-    board = desk.board()
-    rom = desk.rom(chip, board)
+def test_each_chip_gets_its_image_at_its_offset(desk, tmp_path, chip, offset):
+    rom = desk.rom(chip)
     rom.flash[-3:] = b"old"
+    loader = Loader(lambda: rom.port)
+    assert loader.detect() == Detected(chip, "24d7eb000001", blank=True)
+    image = image_for(chip, tmp_path)
+    loader.write(image)
+    assert rom.flash == (ERASED * offset + image.path.read_bytes()).ljust(FLASH_BYTES, ERASED)
+
+
+def test_a_blank_board_gets_its_chips_pinned_image_and_comes_online(desk, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "pinned_image", lambda chip: image_for(chip.name, tmp_path))
+    rom = desk.rom("ESP32-S2", desk.board())
     record = desk.deploy(rom.port, Firmware())
-    image = make_image(chip_named(chip).chip_id)
-    assert rom.flash == (ERASED * offset + image).ljust(FLASH_BYTES, ERASED)
-    assert record.image_written
+    assert rom.flash.find((tmp_path / "ESP32-S2.bin").read_bytes()) == 0x1000
     assert "confirmed by its message" in record.outcome
 
 
@@ -95,6 +101,16 @@ def test_what_cannot_be_saved_is_erased_only_with_consent(desk, tmp_path, impati
     result = mqrig_flash(desk, tmp_path, f"--port={rom.port}", f"--image={image.path}", "--yes")
     assert rom.flash.startswith(image.path.read_bytes())
     assert "did not start MicroPython after flashing" in str(result.exception)
+
+
+def test_a_repl_that_cannot_list_its_files_is_not_erased_unasked(desk, tmp_path):
+    board = desk.board()
+    (board.flash / "boot.py").write_text("import sys\nsys.modules['os'] = object()")
+    rom = desk.rom(board=board)
+    rom.running, rom.flash[0] = board.port, 0xE9
+    with pytest.raises(UsageError, match="Nothing was erased"):
+        desk.deploy(rom.port, Firmware(image_for("ESP32-C3", tmp_path)))
+    assert rom.erases == 0
 
 
 def test_an_image_for_another_chip_erases_nothing(desk, tmp_path):

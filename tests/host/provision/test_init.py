@@ -41,9 +41,9 @@ def test_the_commented_settings_are_valid_and_show_the_defaults(tmp_path):
     settings, defaults = load_settings(file), Settings()
     for section in (settings.wifi, settings.broker, settings.time, settings.outbox, settings.loop):
         assert section.model_fields_set == set(type(section).model_fields)
-    shown = {"time": True, "outbox": True, "loop": True, "prefix": True}
-    shown["broker"] = {"keepalive_s", "max_message_bytes", "max_inflight"}
-    assert settings.model_dump(include=shown) == defaults.model_dump(include=shown)
+    examples = {"url", "username", "password", "ca", "cert", "key"}
+    own = {"id": True, "wifi": True, "broker": examples}
+    assert settings.model_dump(exclude=own) == defaults.model_dump(exclude=own)
 
 
 def test_unfilled_settings_do_not_go_to_a_real_board(tmp_path):

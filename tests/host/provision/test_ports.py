@@ -83,6 +83,18 @@ def test_a_silent_board_gets_advice(terminal, impatient):
         halt(terminal)
 
 
+def test_a_silent_board_with_a_reset_line_is_reset_into_its_app(monkeypatch, impatient):
+    line = serial.serial_for_url("loop://", timeout=0.01)
+    levels = []
+    line._update_dtr_state = line._update_rts_state = lambda: levels.append((line.dtr, line.rts))
+    monkeypatch.setattr(serial, "serial_for_url", lambda *_, **__: line)
+    monkeypatch.setattr(ports, "has_reset_line", lambda _port: True)
+    with pytest.raises(NoMicroPython):
+        halt("loop://")
+    # DTR without RTS would start the ROM loader instead.
+    assert levels == [(False, True), (False, False)]
+
+
 def test_a_tool_that_hangs_is_ended(terminal):
     outcome = run_tool("mpremote", ["connect", terminal, "ls"], idle_s=0.5)
     assert (outcome.ok, outcome.stalled) == (False, True)

@@ -1,13 +1,17 @@
 """The serial board's code, with the virtual board's pseudo-terminal as its port."""
 
+import dataclasses
+
 import pytest
 
 from mqrig import paths
 from mqrig.boards import ports
 from mqrig.boards.base import Unsupported
 from mqrig.boards.serial import SerialBoard, restore_if_on_loan
+from mqrig.client import Client
 from mqrig.deploy.bundle import Deployment, build_bundle
 from mqrig.errors import RigError, UsageError
+from mqrig.rig import Rig
 from support.provision import tree, write_app
 
 
@@ -55,11 +59,16 @@ def test_a_run_borrows_the_board_and_gives_it_back_after_ctrl_c(users, trial):
     assert not ports.is_locked(users.port)
 
 
-def test_a_board_without_an_app_is_left_without_one(desk, trial):
+def test_a_rig_admits_nobody_else_and_leaves_an_empty_board_empty(desk):
     empty = desk.board()
-    with SerialBoard(empty.port, trial.settings) as board:
-        board.start(trial)
-        board.log.wait_for("online as trial")
+    with Rig(desk.settings(), port=empty.port, app=desk.app) as rig:
+        address = rig.broker.address
+        empty.allow(address.host, address.port)
+        rig.start()
+        assert rig.reset_to_online_ms > 0
+        anonymous = dataclasses.replace(address, username=None, password=None)
+        with pytest.raises(RigError, match="refused us"), Client(anonymous):
+            pass
     assert not list(empty.flash.iterdir())
 
 
