@@ -25,6 +25,8 @@ from mqrig.sweep import sweep
 
 _ONLINE_TIMEOUT_S = {"virtual": 30, "serial": 60}
 _LOG_LINES = 1000
+_REBOOT_S = 2
+_AT_THE_REPL = 'Type "help()" for more information.'
 _CRASH = re.compile(r"ERROR +(app crashed: .*)")
 _TROUBLE = re.compile(r"(?:WARN|ERROR) +(.*)")
 
@@ -130,12 +132,14 @@ class Rig:
     def wait_online(self, since: int, log_since: int, timeout_s: float | None = None) -> Message:
         """The node's next word that it is up. The marks are the node's and the board log's."""
         timeout_s = timeout_s or _ONLINE_TIMEOUT_S[self.board.kind]
-        deadline = time.monotonic() + timeout_s
+        started_s = time.monotonic()
         while not (online := self.node.wait("status", _is_up, since, timeout_s=0.1)):
-            text = self.board.log.text(log_since)
+            text, waited_s = self.board.log.text(log_since), time.monotonic() - started_s
             if crash := _CRASH.search(text):
                 raise RigError(crash[1])
-            if time.monotonic() > deadline:
+            if text.endswith(_AT_THE_REPL) and waited_s > _REBOOT_S:
+                raise RigError("the app ended before the node was online; end it with node.run()")
+            if waited_s > timeout_s:
                 raise RigError(f"the node was not online in {timeout_s:g} s: {self._why(text)}")
         self.node.pacer.admit(POLITE_MESSAGES_PER_S)  # What a node sends when it connects.
         return online
@@ -169,6 +173,10 @@ class Rig:
             raise UsageError(
                 f"a fault proxy would open {address} to the network without a login;"
                 " leave out --broker, or give one that the board reaches by itself"
+            )
+        if address.tls and address.host != self.board.host_address():
+            raise UsageError(
+                f"the certificate of {address} cannot vouch for a fault proxy; leave out --broker"
             )
         return FaultProxy(address, listen)
 

@@ -14,8 +14,8 @@ from typer import Option
 from mqrig.brokers.choice import Broker
 from mqrig.cli import options
 from mqrig.cli.output import err, out
-from mqrig.errors import CheckFailed, UsageError
-from mqrig.gate.budgets import Budget, check, parse_budget, with_needs
+from mqrig.errors import CheckFailed, RigError, UsageError
+from mqrig.gate.budgets import Verdict, check, parse_budget, with_needs
 from mqrig.measure.matrix import AXES, add_matrix, parse_axes
 from mqrig.measure.plan import Plan, Progress
 from mqrig.measure.recovery import add_recovery
@@ -100,6 +100,7 @@ def command(
     axes = parse_axes(matrix) if matrix else []
     settings = load_settings(config)
     _check_writable(json, html)
+    failure = None
     if device or echo_to or echo_from:
         given = {"port": port, "app": app, "id": node_id, "connects": connects, "matrix": matrix}
         _refuse_board_options({**given, "recovery": recovery})
@@ -112,11 +113,18 @@ def command(
         identity = {"node_id": node_id, "prefix": prefix}
         rig = Rig(settings, port=port, broker=broker, app=app, proxy=recovery, **identity)
         with _progress() as progress:
-            result = _on_rig(rig, replace(plan, progress=progress), axes, recovery)
-    _report(result, budgets, json, html)
+            result, failure = _on_rig(rig, replace(plan, progress=progress), axes, recovery)
+    verdicts = check(result, budgets)
+    _report(result, verdicts, json, html)
+    if failure:
+        raise failure
+    if failed := [str(verdict.budget) for verdict in verdicts if not verdict.passed]:
+        raise CheckFailed(f"over budget: {', '.join(failed)}")
 
 
-def _on_rig(rig: Rig, plan: Plan, axes: Sequence[str], recovery: bool) -> Result:
+def _on_rig(
+    rig: Rig, plan: Plan, axes: Sequence[str], recovery: bool
+) -> tuple[Result, RigError | None]:
     plan.check_fits(rig.settings.broker.max_message_bytes)
     if rig.remote and (axes or recovery) and plan.rate_per_s is None:
         raise UsageError(
@@ -128,16 +136,28 @@ def _on_rig(rig: Rig, plan: Plan, axes: Sequence[str], recovery: bool) -> Result
         plan.progress("Waiting for the node to come online", 0, 0)
         rig.start()
         result = measure(rig, plan)
-        if "awake_ms" in result.metrics and (axes or recovery):
-            result.notes.append("--matrix and --recovery need an app that stays awake.")
-            return result
+        failure = _go_further(result, rig, plan, axes, recovery) if axes or recovery else None
+        plan.progress("Putting everything back", 0, 0)
+    return result, failure
+
+
+def _go_further(
+    result: Result, rig: Rig, plan: Plan, axes: Sequence[str], recovery: bool
+) -> RigError | None:
+    """A failure is returned, so that what was measured before it is still reported."""
+    try:
+        if "awake_ms" in result.metrics:
+            raise RigError("--matrix and --recovery need an app that stays awake")
         if axes:
             add_matrix(result, rig, plan, axes)
         if recovery:
             add_recovery(result, rig, plan)
+    except RigError as failure:
+        result.notes.append(f"The run was cut short: {failure}")
+        return failure
+    finally:
         result.log = rig.log_lines()
-        plan.progress("Putting everything back", 0, 0)
-        return result
+    return None
 
 
 def _over_mqtt(
@@ -154,9 +174,8 @@ def _over_mqtt(
 
 
 def _report(
-    result: Result, budgets: Sequence[Budget], json: Path | None, html: Path | None
+    result: Result, verdicts: Sequence[Verdict], json: Path | None, html: Path | None
 ) -> None:
-    verdicts = check(result, budgets)
     if json:
         result.save(json)
     out.print(render(result))
@@ -166,8 +185,6 @@ def _report(
         from mqrig.report.html import write_html
 
         write_html(result, html, verdicts)
-    if failed := [str(verdict.budget) for verdict in verdicts if not verdict.passed]:
-        raise CheckFailed(f"over budget: {', '.join(failed)}")
 
 
 def _refuse_board_options(given: dict[str, object]) -> None:

@@ -11,9 +11,11 @@ _NOT_THE_APP = {"mqnode", "(wait)", "(tls)", "(flash)"}
 _STALL_MS = 30
 _HOG_SHARE, _HOG_MEAN_MS = 0.1, 4
 _NAGLE_STEP_MS = (35, 60)  # Linux delays an acknowledgement by 40 ms, and a little more.
+_SLOW_BROKER_MS = 80
 _CLUMP_SPREAD_MS = 40
 _CLUMP_COHERENCE = 0.8
 _CLUMP_PROBES = (20, 300)
+_FEWEST_CLUMPS = 4
 _BEACONS_PER_S = (0.9, 11)
 _FAR_MS = 30
 _LONG_KEEPALIVE_S = 120
@@ -51,7 +53,7 @@ def _blocking(blame: Blame) -> Finding:
 def _nagle(result: Result, broker_held_ms: float, pairs: Pairs | None) -> Iterator[Finding]:
     # The acknowledgement must travel, too. A longer wait is the broker's own slowness.
     path_ms = result.metrics["broker_rtt_ms"].p50 or 0
-    if _NAGLE_STEP_MS[0] <= broker_held_ms <= _NAGLE_STEP_MS[1] + path_ms:
+    if _NAGLE_STEP_MS[0] <= broker_held_ms <= _SLOW_BROKER_MS + path_ms:
         # It holds the node's replies too, so nothing can be said of the node until it is fixed.
         yield Finding(
             code="nagle-broker",
@@ -107,6 +109,7 @@ def _clump_period_ms(
     periods_ms = 1000 / rhythms_per_s
     # Waiting for a beacon spreads the times over about one period. That rules out harmonics.
     coherence[(spread_ms < 0.5 * periods_ms) | (spread_ms > 1.3 * periods_ms)] = 0
+    coherence[rhythms_per_s * probes[-1].sent_s < _FEWEST_CLUMPS] = 0  # One hiccup is no rhythm.
     return float(periods_ms[coherence.argmax()]) if coherence.max() >= _CLUMP_COHERENCE else None
 
 

@@ -72,6 +72,15 @@ def add_matrix(result: Result, rig: Rig, plan: Plan, axes: Collection[str]) -> N
     variants = [_Variant("baseline", "mqnode, as above"), *_variants(result, rig, plan, axes)]
     rate_per_s = float(result.conditions["rate_per_s"])
     turns = [turn for _ in range(_ROUNDS) for turn in _shuffled(variants)]
+    try:
+        _take_turns(rig, baseline, turns, plan, rate_per_s)
+    finally:
+        result.matrix = [_cell(variant) for variant in variants] if variants[0].spells else []
+
+
+def _take_turns(
+    rig: Rig, baseline: Deployment, turns: Sequence[_Variant], plan: Plan, rate_per_s: float
+) -> None:
     installed, done = _Install(), itertools.count()
     with tempfile.TemporaryDirectory(prefix="mqrig-loops-") as folder:
         for install, turn in itertools.groupby(turns, key=lambda variant: variant.install):
@@ -83,7 +92,6 @@ def add_matrix(result: Result, rig: Rig, plan: Plan, axes: Collection[str]) -> N
                 _take_turn(rig, variant, plan, rate_per_s)
     if installed != _Install():
         rig.deploy(baseline)
-    result.matrix = [_cell(variant) for variant in variants]
 
 
 def _variants(result: Result, rig: Rig, plan: Plan, axes: Collection[str]) -> Iterator[_Variant]:

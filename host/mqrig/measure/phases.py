@@ -48,7 +48,10 @@ def add_phases(result: Result, node: RemoteNode, since: int) -> None:
 def add_connects(result: Result, rig: Rig, plan: Plan) -> None:
     lost = 0
     try:
-        _repeat_connect(rig, plan)
+        if rig.node.status == "online":
+            _repeat_connect(rig, plan)
+        else:
+            result.notes.append(f"The node was {rig.node.status} at the end of the run.")
     except RigError as error:  # The probes' figures stand all the same.
         result.notes.append(f"A reconnect failed: {error}")
         lost = 1

@@ -28,9 +28,10 @@ def add_recovery(result: Result, rig: Rig, plan: Plan) -> None:
     try:
         plan.progress("Recovery: the broker goes away", 0, 3)
         away = faults.ride_out("broker away", faults.remove_broker)
+        result.recovery.append(away)
         plan.progress("Recovery: the link goes silent", 1, 3)
         silence = faults.ride_out("silent link", faults.silence_link)
-        result.recovery = [away, silence]
+        result.recovery.append(silence)
         plan.progress("Recovery: the power is cut", 2, 3)
         result.recovery.append(faults.cut_power())
     except Unsupported as reason:

@@ -16,7 +16,7 @@ _HEADLINE = ("connect_ms", "rtt_ms", "puback_ms", "loop_delay_ms", "awake_ms")
 _IN_RECOVERY_TABLE = ("will_ms", "detect_ms", "recover_ms")
 _TASKS_SHOWN = 4
 _BOARDS = {
-    "virtual": "virtual board (these are not ESP32 timings)",
+    "virtual": "virtual (not ESP32 timings)",
     "serial": "board on a serial port",
     "device": "deployed node",
     "echo": "firmware that echoes",
@@ -71,7 +71,8 @@ def _figures(result: Result) -> Table:
     shown = [name for name in result.metrics if name not in _IN_RECOVERY_TABLE]
     for name in (name for name in shown if name in _HEADLINE):
         table.add_row(Text(METRICS[name], "bold"), *_cells(result.metrics[name]))
-        for phase, summary in result.phases.get(name, {}).items():
+        shown_below = name == "connect_ms" and "awake_ms" in result.phases
+        for phase, summary in () if shown_below else result.phases.get(name, {}).items():
             extra = " (extra)" if name == "connect_ms" and phase in BESIDE_CONNECT else ""
             table.add_row(_text(f"  {phase}{extra}"), *_cells(summary), style="dim")
     table.add_section()

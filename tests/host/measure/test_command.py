@@ -9,31 +9,25 @@ from pathlib import Path
 
 import pytest
 from rich.console import Console
-from typer.testing import CliRunner
 
 from mqrig import processes
 from mqrig.brokers.mosquitto import Mosquitto
-from mqrig.cli import build_app
-from mqrig.errors import UsageError
 from mqrig.measure.result import Blame, Finding, Result
 from mqrig.report.terminal import render
-from support.measuring import blocking_app, retained
+from support.measuring import blocking_app, retained, write_app
 
 MEASURE = [sys.executable, "-m", "mqrig", "measure"]
 
 
-def run(folder, *arguments):
-    command = [*MEASURE, *map(str, arguments)]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=150)
-
-
-def test_a_loop_that_blocks_for_a_second_is_reported_and_breaks_its_budget(tmp_path):
+def test_a_loop_that_blocks_for_a_second_is_reported_and_breaks_its_budget(mqrig, tmp_path):
     budgets = ["--budget", "loop_delay_ms.p95<50", "--budget", "rtt_ms.lost<1"]
     files = ["--json", "out.json", "--html", "out.html"]
-    done = run(tmp_path, "--app", blocking_app(tmp_path, 1000), "--samples", 60, *budgets, *files)
-    assert done.returncode == 1, done.stderr
-    assert "Probing..." in done.stderr
-    assert "over budget: loop_delay_ms.p95<50\n" in done.stderr
+    done = mqrig(
+        "measure", "--app", blocking_app(tmp_path, 1000), "--samples", 60, *budgets, *files
+    )
+    assert done.code == 1, done.err
+    assert "Probing..." in done.err
+    assert "over budget: loop_delay_ms.p95<50\n" in done.err
     for words in (
         "not ESP32 timings",
         "Round trip",
@@ -42,7 +36,7 @@ def test_a_loop_that_blocks_for_a_second_is_reported_and_breaks_its_budget(tmp_p
         "Task hog",
         "<1 passed",
     ):
-        assert words in done.stdout
+        assert words in done.out
     metrics = json.loads((tmp_path / "out.json").read_text())["metrics"]
     assert 450 < metrics["loop_delay_ms"]["p50"] < 750
     assert metrics["loop_delay_ms"]["max"] >= 990
@@ -50,13 +44,24 @@ def test_a_loop_that_blocks_for_a_second_is_reported_and_breaks_its_budget(tmp_p
     assert "Task hog" in (tmp_path / "out.html").read_text()
 
 
-def test_a_password_reaches_no_output(tmp_path):
+def test_a_further_measurement_that_fails_loses_no_figure(mqrig, tmp_path):
+    app = write_app(tmp_path, "node.sleep(100)")
+    done = mqrig("measure", "--app", app, "--samples", 1, "--recovery", "--json", "out.json")
+    assert done.code == 3
+    assert "need an app that stays awake" in done.err
+    assert "Awake" in done.out
+    assert Result.load(tmp_path / "out.json").metrics["awake_ms"].n >= 1
+
+
+def test_a_password_reaches_no_output(mqrig, tmp_path):
     with Mosquitto(login=True) as broker:
         address = broker.address
         url = f"mqtt://{address.username}:{address.password}@{address.host}:{address.port}"
-        done = run(tmp_path, "--broker", url, "--samples", 5, "--connects", 1, "--json", "out.json")
-    assert done.returncode == 0, done.stderr
-    assert address.password not in done.stdout + done.stderr + (tmp_path / "out.json").read_text()
+        done = mqrig(
+            "measure", "--broker", url, "--samples", 5, "--connects", 1, "--json", "out.json"
+        )
+    assert done.code == 0, done.err
+    assert address.password not in done.out + done.err + (tmp_path / "out.json").read_text()
 
 
 def test_ctrl_c_leaves_no_process_and_nothing_retained(tmp_path):
@@ -74,10 +79,10 @@ def test_ctrl_c_leaves_no_process_and_nothing_retained(tmp_path):
         assert retained(broker.address) == {}
 
 
-def test_a_broker_that_is_not_there_is_exit_code_3(tmp_path):
-    done = run(tmp_path, "--broker", f"mqtt://127.0.0.1:{processes.free_port()}")
-    assert (done.returncode, done.stdout) == (3, "")
-    assert "nothing listens on that port" in done.stderr
+def test_a_broker_that_is_not_there_is_exit_code_3(mqrig):
+    done = mqrig("measure", "--broker", f"mqtt://127.0.0.1:{processes.free_port()}")
+    assert (done.code, done.out) == (3, "")
+    assert "nothing listens on that port" in done.err
 
 
 @pytest.mark.parametrize(
@@ -95,12 +100,11 @@ def test_a_broker_that_is_not_there_is_exit_code_3(tmp_path):
         ("--broker mqtt://127.1:1 --matrix all", "allow them with --rate"),
     ],
 )
-def test_bad_usage_is_refused_before_anything_starts(tmp_path, monkeypatch, arguments, cause):
-    monkeypatch.chdir(tmp_path)
+def test_bad_usage_is_refused_before_anything_starts(mqrig, monkeypatch, arguments, cause):
     monkeypatch.setattr("mqrig.rig.open_board", None)
-    error = CliRunner().invoke(build_app(("measure",)), ["measure", *arguments.split()]).exception
-    assert isinstance(error, UsageError)
-    assert cause in str(error)
+    done = mqrig("measure", *arguments.split())
+    assert done.code == 2
+    assert cause in done.err
 
 
 def test_a_devices_text_stays_text_in_the_terminal():

@@ -73,10 +73,14 @@ def test_a_rehearsal_leaves_an_outside_broker_as_it_was_even_after_ctrl_c(tmp_pa
         assert broker.log().count(" as greenhouse ") == 1
 
 
-def test_an_app_that_crashes_is_reported_at_once(tmp_path):
-    with Rig(app=write_app(tmp_path, "1 / 0")) as rig, pytest.raises(RigError) as failure:
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("1 / 0", "^app crashed: ZeroDivisionError"), ("print('bye')", "^the app ended before")],
+)
+def test_an_app_that_crashes_or_ends_is_reported_without_a_long_wait(tmp_path, source, cause):
+    (tmp_path / "app.py").write_text(source)
+    with Rig(app=tmp_path / "app.py") as rig, pytest.raises(RigError, match=cause):
         rig.start()
-    assert "app crashed: ZeroDivisionError" in str(failure.value)
 
 
 def test_a_node_that_cannot_connect_is_given_up_with_its_own_reason():
@@ -95,6 +99,17 @@ def test_changes_to_the_settings_are_checked_and_last_for_one_start(serial_board
         assert rig.deployment.settings.loop.watchdog_s == 7
         with pytest.raises(UsageError, match=r"loop\.helth_s: unknown key; did you mean health_s"):
             rig.start(loop={"helth_s": 1})
+
+
+def test_a_proxy_is_refused_where_it_would_expose_a_broker_or_break_its_tls(serial_board):
+    with Mosquitto(schemes=["mqtts"]) as broker:
+        secure = broker.address_for("mqtts")
+        settings = Settings.model_validate({"broker": {"url": str(secure), "ca": secure.ca[0]}})
+        with pytest.raises(UsageError, match="cannot vouch for a fault proxy"):
+            Rig(settings, port="any", broker=str(secure), proxy=True).__enter__()
+        serial_board.listen_address.return_value = "127.1"  # Loopback that does not count as such.
+        with pytest.raises(UsageError, match="without a login"):
+            Rig(port="any", broker=str(broker.address), proxy=True).__enter__()
 
 
 def test_a_serial_board_gets_a_private_broker_with_a_one_time_login(serial_board):

@@ -30,9 +30,14 @@ def rig(shared_rig):
     return shared_rig
 
 
+def start_with_clock(rig):
+    rig.start()
+    assert rig.node.wait("info", lambda info: info.json()["ts"], rig.started_at, timeout_s=30)
+
+
 @pytest.mark.parametrize("qos", [0, 1])
 def test_a_clean_run_has_every_figure_and_no_finding(rig, qos):
-    rig.start()
+    start_with_clock(rig)
     result = measure(rig, Plan(samples=40, qos=qos, rate_per_s=100, connects=3))
     counts = {name: (each.n, each.lost) for name, each in result.metrics.items()}
     assert (counts["connect_ms"], counts["rtt_ms"], counts["puback_ms"]) == (
@@ -72,7 +77,7 @@ def test_a_rare_stall_shows_in_the_maximum_alone(rig, tmp_path):
 
 
 def test_a_slow_network_is_not_blamed_on_the_loop(rig):
-    rig.start()
+    start_with_clock(rig)
     rig.proxy.delay(50, jitter_ms=20)
     result = measure(rig, QUICK)
     assert result.metrics["rtt_ms"].min >= 100
@@ -106,10 +111,10 @@ def test_power_save_is_found_by_its_clumps(rig):
 
 
 def test_a_node_that_saves_power_is_probed_slowly_enough_to_show_it(rig, monkeypatch):
-    monkeypatch.setattr("mqrig.measure.run.SLOW_RATE_PER_S", 8)
+    monkeypatch.setattr("mqrig.measure.run.SLOW_RATE_PER_S", 6)
     rig.start(wifi={"ssid": "home", "power_save": True})
     result = measure(rig, Plan(samples=30, connects=1))
-    assert result.conditions["rate_per_s"] == 8
+    assert result.conditions["rate_per_s"] == 6
     assert codes(result) == ["power-save"]
 
 
