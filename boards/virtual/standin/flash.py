@@ -1,5 +1,6 @@
 """The board's file system: a host folder that it cannot leave, and that can fill up."""
 
+import gc
 import io
 
 import vfs
@@ -84,6 +85,10 @@ class Flash:
 
     def open(self, path: str, mode: str) -> "Any":
         file = _unix.open(self._on_host(path), mode)
+        if path.endswith((".py", ".mpy")):
+            # An import's search makes much garbage here, and none in a board's C. Left lying, it
+            # scatters the modules all over the heap, until no large block is free.
+            gc.collect()
         if not mode.strip("rbt"):
             return file
         size = self.stat(path)[6]

@@ -221,3 +221,18 @@ def test_timers_fire_while_the_board_sleeps(virtual):
 def test_an_uncaught_exception_is_reported_and_leaves_the_repl(virtual):
     Script(virtual, "1 / 0").logged("^ZeroDivisionError")
     assert until(lambda: virtual.app_failed)
+
+
+def test_imports_leave_the_free_heap_in_one_piece(tmp_path):
+    for number in range(100):
+        (tmp_path / f"module_{number}.py").write_text("def kept(): pass")
+    source = f"""
+        for number in range(100):
+            __import__("module_%d" % number)
+        try:
+            say(bool(bytearray({HEAP_BYTES[64] // 2})))
+        except MemoryError:
+            say(False)
+    """
+    with VirtualBoard(flash=tmp_path) as board:
+        assert Script(board, source).heard() is True
