@@ -39,10 +39,8 @@ class HomeAssistant:
         prefix = node.topic(prefix) if node.settings["rig"] else prefix
         self._topic = "%s/device/%s/config" % (prefix, node.id)
         self._components: dict[str, str] = {}  # As JSON, which takes less memory.
-        self._due = True
         self._resend_pending = False
         node.on_connect(self.announce)
-        node.on_stop(self._announce_if_due)  # `sleep` connects without running `on_connect`.
         node.subscribe(prefix + "/status", self._on_status)
 
     def sensor(self, key: str, name: str, source: str = "telemetry", **options: object) -> None:
@@ -74,7 +72,7 @@ class HomeAssistant:
     def announce(self) -> None:
         """Happens by itself, unless entities are added while the node is online."""
         node = self._node
-        self._due = self._resend_pending = False
+        self._resend_pending = False
         shared = {
             "device": {"identifiers": ["mqnode-" + node.id], "name": self._name},
             "origin": {"name": "mqnode", "sw_version": VERSION},
@@ -86,10 +84,6 @@ class HomeAssistant:
         parts.extend(self._diagnostic(*row) for row in _DIAGNOSTICS)
         payload = '%s,"components":{%s}}' % (_dump(shared)[:-1], ",".join(parts))
         node.publish(self._topic, payload, qos=1, retain=True)
-
-    def _announce_if_due(self) -> None:
-        if self._due:
-            self.announce()
 
     def _on_status(self, _topic: str, payload: bytes, retained: bool) -> None:
         if payload == b"online" and not retained and not self._resend_pending:

@@ -104,12 +104,14 @@ class Relay:
             self.off()
 
     def relay_command(self, payload: bytes) -> None:
+        run = self._run
         try:
             self._obey(*_parse(payload))
         except ValueError as reason:
             if log.due(self.name + str(reason)):
                 log.warn("ignored a command to %s: %s" % (self.name, reason))
-        self._report()
+        if run is self._run:  # Nothing changed, but every command gets an answer.
+            self._report()
 
     def _obey(self, wanted: bool, deadline_ms: int | None) -> None:
         if wanted:

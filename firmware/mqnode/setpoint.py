@@ -29,7 +29,6 @@ class Setpoint:
 
     def set(self, value: float) -> None:
         self.value = self._checked(value)
-        self._node.state(self.name, self.value)
         try:
             values = self._load()
             if values.get(self.name) != self.value:
@@ -37,6 +36,7 @@ class Setpoint:
                 files.write(self._path, {"format": 1, "values": values})
         except (OSError, ValueError) as reason:
             log.warn("cannot save %s, so it holds only until a reboot: %s" % (self.name, reason))
+        self._node.state(self.name, self.value)
 
     def setpoint_command(self, payload: bytes) -> None:
         try:

@@ -4,6 +4,8 @@ import time
 
 import pytest
 
+from support.virtual import until
+
 PIN = 5
 
 pytestmark = pytest.mark.mqrig(app="relay_app.py")
@@ -29,7 +31,7 @@ def tell(rig, name, payload=""):
 
 def start(rig):
     assert tell(rig, "pump", "on")
-    return rig.board.pin(PIN).wait_for(1)
+    rig.board.pin(PIN).wait_for(1)
 
 
 @pytest.mark.mqrig(constants={"MAX_ON_MS": 600})
@@ -52,6 +54,14 @@ def test_a_rule_starts_it_again_only_after_the_rest(rig, board):
     board.pin(PIN).wait_for(1)
     _, _, stopped, restarted = board.pin(PIN).history[:4]
     assert restarted.monotonic_s - stopped.monotonic_s > 0.5
+
+
+@pytest.mark.mqrig(time={"server": ""})
+def test_every_command_is_answered_with_one_state(rig):
+    for command in ("on", "on", "nonsense", "off", "off"):
+        tell(rig, "pump", command)
+    states = [each.json()["value"] for each in rig.messages("state/pump")]
+    assert states == ["off", "on", "on", "on", "off", "off"]
 
 
 def test_a_command_overrules_the_rule(rig):
@@ -93,8 +103,8 @@ def test_a_deadline_is_refused_while_the_time_is_unknown(rig):
 @pytest.mark.mqrig(constants={"MAX_ON_MS": 500})
 def test_the_timer_cuts_off_while_the_loop_is_blocked(rig, board):
     rig.command("start_and_hang")
-    started = board.pin(PIN).wait_for(1)
-    assert board.pin(PIN).wait_for(0, timeout_s=20).monotonic_s > started.monotonic_s
+    until(lambda: levels(board) == [0, 1, 0])
+    assert "maximum run time" not in rig.log  # The loop would have said so.
 
 
 @pytest.mark.mqrig(constants={"MAX_ON_MS": 300, "TIMER": None})

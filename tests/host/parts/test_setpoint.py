@@ -19,11 +19,8 @@ def stored(board):
 
 
 def change(rig, name, payload):
-    """Returns the value that the node answers with, once it has saved it."""
     rig.command(name, payload)
-    value = rig.wait_for_state(name)
-    rig.stall(0)  # A round trip.
-    return value
+    return rig.wait_for_state(name)
 
 
 def defaults(rig):
