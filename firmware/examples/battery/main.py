@@ -4,7 +4,7 @@ from mqnode import Node
 from mqnode.homeassistant import HomeAssistant
 from mqnode.thermometer import Thermometer
 
-SENSOR_PIN = 4
+SENSOR_PIN = 5
 SLEEP_MS = 10 * 60_000
 
 node = Node()

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-SENSOR_PIN = 4
+SENSOR_PIN = 5
 
 pytestmark = pytest.mark.mqrig(app="main.py", tls=True, constants={"SLEEP_MS": 20})
 

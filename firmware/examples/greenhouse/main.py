@@ -6,8 +6,8 @@ from mqnode.relay import Relay
 from mqnode.setpoint import Setpoint
 from mqnode.thermometer import Thermometer
 
-SENSOR_PIN = 4
-PUMP_PIN = 5
+SENSOR_PIN = 5
+PUMP_PIN = 4
 ACTIVE_LOW = False  # True for a relay module that switches on at a low level.
 PERIOD_MS = 10_000
 MAX_ON_MS = 2 * 60_000

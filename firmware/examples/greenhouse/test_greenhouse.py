@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-SENSOR_PIN, PUMP_PIN = 4, 5
+SENSOR_PIN, PUMP_PIN = 5, 4
 COOL_C, HOT_C = 21.5, 35
 
 pytestmark = pytest.mark.mqrig(app="main.py", constants={"PERIOD_MS": 400})
