@@ -3,13 +3,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 STUBS := .venv/typings
+HOME_ASSISTANT := .venv/homeassistant
+HA_PYTHON ?= python3.14
 
 # $(call options,PORT APP) gives --port "$PORT" --app "$APP" for those that are set.
 # The shell reads each value from the environment, so it stays one word and is never echoed.
 lower = $(shell echo $(1) | tr A-Z_ a-z-)
 options = $(foreach name,$(1),$(if $($(name)),--$(2)$(call lower,$(name))="$$$(name)"))
 
-.PHONY: help measure run flash deploy monitor hil fanin test lint bench clean
+.PHONY: help measure run flash deploy monitor hil fanin test lint bench homeassistant clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -43,10 +45,15 @@ lint: $(READY) $(STUBS) ## Run ruff and mypy
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/mypy --config-file mypy-micropython.ini firmware
+	for app in firmware/examples/*/main.py; do \
+		$(BIN)/mypy --config-file mypy-micropython.ini firmware/mqnode $$app || exit; done
 	$(BIN)/mypy --config-file mypy-micropython.ini boards/virtual/standin
 
 bench: $(READY) ## Check the speed, memory and accuracy targets; takes a while
 	$(BIN)/pytest tests/bench -o python_files='bench_*.py' --timeout 3600 -s $(ARGS)
+
+homeassistant: $(READY) $(HOME_ASSISTANT)/ready ## Check discovery in the real Home Assistant [HA_PYTHON]
+	HOMEASSISTANT_PYTHON="$(CURDIR)/$(HOME_ASSISTANT)/bin/python" $(BIN)/pytest tests/homeassistant $(ARGS)
 
 clean: ## Remove the environment
 	rm -rf .venv
@@ -59,4 +66,14 @@ $(READY): pyproject.toml constraints.txt
 
 $(STUBS): constraints.txt | $(READY)
 	@$(BIN)/python -m pip install --quiet --upgrade --constraint constraints.txt --target $@ micropython-esp32-stubs
+	@touch $@
+
+$(HOME_ASSISTANT)/ready: tests/homeassistant/requirements.txt | $(READY)
+	@echo "Installing Home Assistant in $(@D) (once)"
+	@if command -v "$(HA_PYTHON)" >/dev/null; then "$(HA_PYTHON)" -m venv --clear $(@D); \
+	elif command -v uv >/dev/null; then uv venv --quiet --clear --seed --python 3.14 $(@D); \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" -c conda-forge python=3.14 pip; \
+	else echo "Home Assistant needs Python 3.14: give HA_PYTHON=, or install uv or micromamba"; exit 2; fi
+	@$(@D)/bin/python -m pip install --quiet --requirement $<
 	@touch $@

@@ -1,0 +1,175 @@
+"""Both examples in the real Home Assistant. `make homeassistant` installs it and runs this."""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from mqrig import paths, processes
+from mqrig.deploy.bundle import Deployment
+from mqrig.rig import Rig
+from mqrig.settings import change_settings
+from mqrig.variant import write_variant
+
+SENSOR_PIN, PUMP_PIN = 5, 4
+TEMPERATURE, FAULT = "sensor.greenhouse_temperature", "binary_sensor.greenhouse_sensor_fault"
+PUMP, LIMIT = "switch.greenhouse_pump", "number.greenhouse_mist_above"
+BATTERY_TEMPERATURE = "sensor.battery_sensor_temperature"
+BATTERY_FAULT = "binary_sensor.battery_sensor_sensor_fault"
+
+
+class HomeAssistant:
+    def __init__(self, python, folder, broker_port):
+        (folder / "configuration.yaml").touch()
+        self.log = folder / "log"
+        self._command = [python, Path(__file__).with_name("core.py"), folder, str(broker_port)]
+
+    def start(self):
+        with self.log.open("a") as log:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+            self._process = processes.spawn(self._command, **pipes)
+        self.call()
+
+    def stop(self):
+        self._process.communicate(timeout=60)
+
+    def call(self, *service):
+        self._process.stdin.write(json.dumps(service).encode() + b"\n")
+        self._process.stdin.flush()
+        answer = self._process.stdout.readline()
+        assert answer, self.log.read_text()
+        return json.loads(answer)
+
+    def states(self):
+        return {name: entity["state"] for name, entity in self.call().items()}
+
+    def wait_until(self, holds):
+        deadline = time.monotonic() + 60
+        while not holds(states := self.states()):
+            assert time.monotonic() < deadline, f"{states}\n{self.log.read_text()}"
+            time.sleep(0.05)
+
+    def wait_for(self, wanted):
+        self.wait_until(lambda states: wanted.items() <= states.items())
+
+    def wait_for_all_unavailable(self):
+        self.wait_until(lambda states: set(states.values()) == {"unavailable"})
+
+
+@pytest.fixture
+def bench():
+    with Rig(node_id="test-node", proxy=True) as rig:
+        rig.sensor = rig.board.add_ds18b20(SENSOR_PIN, 21.5)
+        yield rig
+
+
+@pytest.fixture
+def home(bench, tmp_path_factory):
+    python = os.environ.get("HOMEASSISTANT_PYTHON") or pytest.skip("run `make homeassistant`")
+    home = HomeAssistant(python, tmp_path_factory.mktemp("home"), bench.broker.address.port)
+    home.start()
+    yield home
+    home.stop()
+    assert home.log.read_text() == ""  # It says there what it dislikes in a payload or template.
+
+
+@pytest.fixture
+def deploy(bench, tmp_path):
+    """As a user deploys: a test run would keep its discovery away from Home Assistant."""
+
+    def deploy(example, constants, **changes):
+        app = write_variant(paths.FIRMWARE / "examples" / example, constants, tmp_path)
+        settings = change_settings(bench.settings, changes)
+        bench.deploy(Deployment(app, settings, bench.broker.address))
+
+    return deploy
+
+
+@pytest.fixture
+def greenhouse(home, deploy):
+    deploy("greenhouse", {"PERIOD_MS": 1000}, loop={"health_s": 1}, broker={"keepalive_s": 2})
+    home.wait_for({TEMPERATURE: "21.5", FAULT: "off", PUMP: "off", LIMIT: "30"})
+
+
+@pytest.mark.usefixtures("greenhouse")
+def test_the_greenhouse_appears_as_one_device_and_its_values_update(bench, home):
+    home.wait_until(lambda states: not {"unknown", "unavailable"} & set(states.values()))
+    entities = home.call()
+    assert len({entity["device"] for entity in entities.values()}) == 1
+    assert entities[TEMPERATURE]["unit_of_measurement"] == "°C"
+    assert entities[TEMPERATURE]["state_class"] == "measurement"
+    assert [entities[LIMIT][key] for key in ("min", "max", "step")] == [10, 50, 0.5]
+    assert [entity["category"] for entity in entities.values()].count("diagnostic") == 6
+    assert int(entities["sensor.greenhouse_signal"]["state"]) < 0
+
+    bench.sensor.temp_c = -0.5
+    home.wait_for({TEMPERATURE: "-0.5"})
+    bench.sensor.fault = "missing"
+    home.wait_for({FAULT: "on", TEMPERATURE: "unavailable", PUMP: "off"})
+
+
+@pytest.mark.usefixtures("greenhouse")
+def test_the_number_and_the_switch_drive_the_pin(bench, home):
+    pin = bench.board.pin(PUMP_PIN)
+    home.call("number", "set_value", {"entity_id": LIMIT, "value": 20.5})
+    home.wait_for({LIMIT: "20.5", PUMP: "on"})
+    pin.wait_for(1)
+    for state, level in [("off", 0), ("on", 1)]:
+        home.call("switch", f"turn_{state}", {"entity_id": PUMP})
+        home.wait_for({PUMP: state})
+        pin.wait_for(level)
+    assert [change.level for change in pin.history] == [0, 1, 0, 1]
+
+
+@pytest.mark.usefixtures("greenhouse")
+def test_a_power_cut_makes_all_entities_unavailable(bench, home):
+    home.call("switch", "turn_on", {"entity_id": PUMP})
+    home.wait_for({PUMP: "on"})
+    bench.proxy.strand()  # The broker hears nothing, as in the field.
+    bench.board.cut_power()
+    home.wait_for_all_unavailable()
+    bench.board.restore_power()
+    home.wait_for({TEMPERATURE: "21.5", PUMP: "off"})
+
+
+@pytest.mark.usefixtures("greenhouse")
+def test_a_restart_finds_the_device_even_if_the_broker_has_lost_it(bench, home):
+    home.stop()
+    bench.client.publish(f"homeassistant/device/{bench.id}/config", b"", retain=True)
+    bench.sensor.temp_c = 25
+    home.start()
+    home.wait_for({TEMPERATURE: "25.0", PUMP: "off", LIMIT: "30"})
+
+
+def test_the_battery_sensor_is_available_asleep_until_it_misses_its_wakes(bench, home, deploy):
+    deploy("battery", {"SLEEP_MS": 2000}, loop={"awake_budget_s": 3})
+    home.wait_for({BATTERY_TEMPERATURE: "21.5", BATTERY_FAULT: "off"})
+    bench.sensor.fault = "crc"
+    home.wait_for({BATTERY_TEMPERATURE: "unknown", BATTERY_FAULT: "on"})
+    bench.sensor.fault = None
+    home.wait_for({BATTERY_TEMPERATURE: "21.5", BATTERY_FAULT: "off"})
+
+    bench.board.log.wait_for("sleeping for", since=bench.board.log.mark())
+    bench.board.cut_power()
+    cut_s = time.monotonic()
+    home.wait_for_all_unavailable()
+    assert time.monotonic() - cut_s > 2 * 2
+    assert bench.node.status == "sleeping"
+
+
+def test_a_restart_in_mid_sleep_leaves_the_battery_sensor_available(bench, home, deploy):
+    deploy("battery", {"SLEEP_MS": 600_000})
+    home.wait_until(lambda states: BATTERY_TEMPERATURE in states)
+    bench.board.log.wait_for("sleeping for")
+    deadline = time.monotonic() + 60
+    while home.states()[BATTERY_TEMPERATURE] != "21.5":  # It subscribes a moment after discovery.
+        assert time.monotonic() < deadline
+        mark = bench.board.log.mark()
+        bench.board.reset()
+        bench.board.log.wait_for("sleeping for", since=mark)
+    home.stop()
+    home.start()
+    home.wait_for({BATTERY_TEMPERATURE: "21.5"})
