@@ -16,7 +16,7 @@ from typer import Argument, Option, Typer
 
 from mqrig.address import BrokerAddress
 from mqrig.cli.output import err, out
-from mqrig.errors import CheckFailed, RigError, UsageError
+from mqrig.errors import CheckFailed, UsageError
 from mqrig.fanin.amqp.address import AmqpAddress
 from mqrig.fanin.amqp.routes import EXAMPLE, Check, Routes, explain, load_routes
 from mqrig.text import printable
@@ -137,7 +137,7 @@ def relay(broker: Broker, file: File = _DEFAULT_FILE) -> None:
 
 def _require_client() -> None:
     if not importlib.util.find_spec("pika"):
-        raise RigError("the AMQP client is not installed; run: pip install 'mqrig[rabbitmq]'")
+        raise UsageError("pika is missing; run: pip install 'mqrig[rabbitmq]'")
 
 
 def _single_check(topic: str, data: str) -> Check:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from mqrig.errors import UsageError
@@ -16,6 +18,12 @@ def test_reads_the_example_as_windows_saves_it(tmp_path):
         "topic",
         "headers",
     }
+
+
+def test_reads_the_file_in_the_manual(tmp_path):
+    manual = (Path(__file__).parents[3] / "docs/rabbitmq.md").read_text()
+    (tmp_path / "routes.toml").write_text(manual.split("```toml")[1].split("```")[0])
+    assert load_routes(tmp_path / "routes.toml").checks[0].expect == ["pager"]
 
 
 @pytest.mark.parametrize(

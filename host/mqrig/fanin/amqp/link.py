@@ -25,9 +25,9 @@ _HEARTBEAT_S = 15
 _WATCH_INTERVAL_S = 0.5
 _MAX_RETRY_S = 5
 _REMEDIES = {
-    403: "ask for that permission",
-    404: "check the name, or make it with `mqrig routes declare`",
-    406: "it exists with other settings; use another name, or empty and delete it",
+    "refused for user": "ask for that permission",
+    "NOT_FOUND - no ": "check the name, or make it with `mqrig routes declare`",
+    "inequivalent arg": "it exists with other settings; use another name, or empty and delete it",
 }
 
 
@@ -48,8 +48,8 @@ def explained(address: AmqpAddress) -> Iterator[None]:
     try:
         yield
     except exceptions.ChannelClosedByBroker as error:
-        # A queue whose node is down is "not found" too, and comes back by itself.
-        remedy = None if "is down" in error.reply_text else _REMEDIES.get(error.reply_code)
+        # By text, since the same codes also stand for a node that is down and a late ack.
+        remedy = next((_REMEDIES[text] for text in _REMEDIES if text in error.reply_text), None)
         cause = f"{address}: {error.reply_text.partition(' - ')[2] or error.reply_text}"
         raise UsageError(f"{cause}; {remedy}") if remedy else RigError(cause) from None
     except TimeoutError:
@@ -156,6 +156,8 @@ def _explain_connect(node: BrokerAddress, vhost: str, error: BaseException) -> s
         cause = "it refused the login; check the URL's user and MQRIG_BROKER_PASSWORD"
     elif isinstance(error, exceptions.ProbableAccessDeniedError):
         cause = f"the virtual host {vhost} does not exist, or this user may not use it"
+    elif node.scheme == "amqps" and not node.cert:
+        cause = "it hung up; check the port, or give ?certfile= and keyfile= if it wants them"
     else:
         cause = "it does not answer as AMQP; check the port, and amqp:// against amqps://"
     return f"cannot connect to {node}: {cause}"
