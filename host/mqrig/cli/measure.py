@@ -26,7 +26,7 @@ from mqrig.rig import Rig
 from mqrig.settings import Settings, change_settings, load_settings
 
 
-def _text(name: str, metavar: str, text: str, panel: str) -> object:
+def _option(name: str, metavar: str, text: str, panel: str) -> object:
     return Option(name, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
 
 
@@ -39,54 +39,55 @@ def command(
     config: options.Config = None,
     broker: Annotated[
         str | None,
-        _text(
+        _option(
             "--broker", "URL", "mqtt://host:port, or a private mosquitto or rabbitmq.", "Options"
         ),
     ] = None,
     node_id: Annotated[
-        str | None, _text("--id", "ID", "The node's id (on your broker: a unique one).", "Options")
+        str | None,
+        _option("--id", "ID", "The node's id (on your broker: a unique one).", "Options"),
     ] = None,
     prefix: Annotated[
-        str | None, _text("--prefix", "TOPIC", "The prefix of the node's topics.", "Options")
+        str | None, _option("--prefix", "TOPIC", "The prefix of the node's topics.", "Options")
     ] = None,
     samples: Annotated[
-        int | None, _text("--samples", "N", "Round trips (default: 10 s of them).", _PROBES)
+        int | None, _option("--samples", "N", "Round trips (default: 10 s of them).", _PROBES)
     ] = None,
-    qos: Annotated[int, _text("--qos", "0|1", "Of the probes (default: 0).", _PROBES)] = 0,
+    qos: Annotated[int, _option("--qos", "0|1", "Of the probes (default: 0).", _PROBES)] = 0,
     payload_bytes: Annotated[
-        int, _text("--payload-bytes", "N", "Of the probes (default: 32).", _PROBES)
+        int, _option("--payload-bytes", "N", "Of the probes (default: 32).", _PROBES)
     ] = 32,
     rate: Annotated[
         float | None,
-        _text("--rate", "N", "Probes a second (default off this machine: 2).", _PROBES),
+        _option("--rate", "N", "Probes a second (default off this machine: 2).", _PROBES),
     ] = None,
     connects: Annotated[
-        int | None, _text("--connects", "N", "Connections to time (default: up to 20).", _PROBES)
+        int | None, _option("--connects", "N", "Connections to time (default: up to 20).", _PROBES)
     ] = None,
     matrix: Annotated[
-        str | None, _text("--matrix", "AXES", f"Compare all, or of {','.join(AXES)}.", _MORE)
+        str | None, _option("--matrix", "AXES", f"Compare all, or of {','.join(AXES)}.", _MORE)
     ] = None,
     recovery: Annotated[
-        bool, _text("--recovery", "", "Time three faults; takes three keep-alives.", _MORE)
+        bool, _option("--recovery", "", "Time three faults; takes three keep-alives.", _MORE)
     ] = False,
     device: Annotated[
-        str | None, _text("--device", "ID", "A deployed node, over MQTT alone.", _OTHER)
+        str | None, _option("--device", "ID", "A deployed node, over MQTT alone.", _OTHER)
     ] = None,
     echo_to: Annotated[
-        str | None, _text("--echo-to", "TOPIC", "Any firmware that reads this topic...", _OTHER)
+        str | None, _option("--echo-to", "TOPIC", "Any firmware that reads this topic...", _OTHER)
     ] = None,
     echo_from: Annotated[
-        str | None, _text("--echo-from", "TOPIC", "...and copies each payload to this.", _OTHER)
+        str | None, _option("--echo-from", "TOPIC", "...and copies each payload to this.", _OTHER)
     ] = None,
     json: Annotated[
-        Path | None, _text("--json", "FILE", "Save the result, with its raw data.", _OUTPUT)
+        Path | None, _option("--json", "FILE", "Save the result, with its raw data.", _OUTPUT)
     ] = None,
     html: Annotated[
-        Path | None, _text("--html", "FILE", "Save a report with plots.", _OUTPUT)
+        Path | None, _option("--html", "FILE", "Save a report with plots.", _OUTPUT)
     ] = None,
     budget: Annotated[
         list[str] | None,
-        _text("--budget", "LIMIT", "Exit 1 unless, say, 'rtt_ms.p95<50'. Repeatable.", _OUTPUT),
+        _option("--budget", "LIMIT", "Exit 1 unless, say, 'rtt_ms.p95<50'. Repeatable.", _OUTPUT),
     ] = None,
 ) -> None:
     """Measure connect time, round trip and the delay that the firmware's loop adds.

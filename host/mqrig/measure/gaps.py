@@ -52,7 +52,10 @@ def _in_ms(counts: Iterable[_Counts]) -> list[Bin]:
 
 
 class GapRecording:
-    """Records from entering until `stop`. Leaving early frees the board's memory as well."""
+    """Records from entering until `stop`. Leaving early frees the board's memory as well.
+
+    Send a probe first: a node loads its code for probes at the first one, which makes a long gap.
+    """
 
     def __init__(self, node: RemoteNode, check: Check = lambda: None) -> None:
         self._node = node

@@ -15,7 +15,7 @@ from mqrig.errors import UsageError
 from mqrig.measure import phases, replies
 from mqrig.measure.gaps import loop_delay
 from mqrig.measure.node_probes import Spell, node_prober, probe_with_gaps
-from mqrig.measure.plan import SLOW_RATE_PER_S, Plan
+from mqrig.measure.plan import RADIO_RATE_PER_S, SLOW_RATE_PER_S, Plan
 from mqrig.measure.result import Cell, Result
 from mqrig.rig import Rig
 from mqrig.settings import change_settings
@@ -46,7 +46,7 @@ class _Variant:
     install: _Install = field(default_factory=_Install)
     qos: int | None = None
     payload_bytes: int | None = None
-    most_per_s: float = math.inf
+    rate_per_s: float | None = None
     flip_power_save: bool = False
     spells: list[Spell] = field(default_factory=list)
     connects: list[phases.Times] = field(default_factory=list)
@@ -104,14 +104,24 @@ def _variants(result: Result, rig: Rig, plan: Plan, axes: Collection[str]) -> It
     for size in _SIZES_BYTES if "size" in axes else ():
         if size != plan.payload_bytes and size < rig.settings.broker.max_message_bytes:
             yield _Variant("size", f"{size} bytes", payload_bytes=size)
+    yield from _radio(result, rig, axes)
+    if "loop" in axes:
+        yield from _loops(result, rig)
+
+
+def _radio(result: Result, rig: Rig, axes: Collection[str]) -> Iterator[_Variant]:
+    """Power save shows only at a pace that lets the radio doze, so both paces are tried."""
+    already_slow = float(result.conditions["rate_per_s"]) <= SLOW_RATE_PER_S
+    speed_up = already_slow and not rig.remote
+    pace, rate_per_s = ("fast", RADIO_RATE_PER_S) if speed_up else ("slow", SLOW_RATE_PER_S)
     if "rate" in axes or "power" in axes:
-        yield _Variant("rate", "slow probes", most_per_s=SLOW_RATE_PER_S)
+        yield _Variant("rate", f"{pace} probes", rate_per_s=rate_per_s)
     if "power" in axes:
         name = f"power save {'off' if result.conditions.get('power_save') else 'on'}"
         yield _Variant("power", name, flip_power_save=True)
-        yield _Variant("power", f"{name}, slow", most_per_s=SLOW_RATE_PER_S, flip_power_save=True)
-    if "loop" in axes:
-        yield from _loops(result, rig)
+        yield _Variant("power", f"{name}, {pace}", rate_per_s=rate_per_s, flip_power_save=True)
+        if rig.board.kind == "virtual":
+            result.notes.append("Power save on the virtual board is a model, not a radio.")
 
 
 def _loops(result: Result, rig: Rig) -> Iterator[_Variant]:
@@ -122,7 +132,7 @@ def _loops(result: Result, rig: Rig) -> Iterator[_Variant]:
         return
     yield _Variant("loop", "stock umqtt, polled fast", _Install(stock_pause_ms=1), qos=0)
     sleepy = _Install(stock_pause_ms=1000)
-    yield _Variant("loop", "stock umqtt, sleep(1)", sleepy, qos=0, most_per_s=_SLEEPY_RATE_PER_S)
+    yield _Variant("loop", "stock umqtt, sleep(1)", sleepy, qos=0, rate_per_s=_SLEEPY_RATE_PER_S)
 
 
 def _shuffled(variants: Sequence[_Variant]) -> list[_Variant]:
@@ -145,7 +155,7 @@ def _deployment(rig: Rig, baseline: Deployment, install: _Install, folder: Path)
 
 
 def _take_turn(rig: Rig, variant: _Variant, plan: Plan, usual_per_s: float) -> None:
-    rate_per_s = min(usual_per_s, variant.most_per_s)
+    rate_per_s = variant.rate_per_s or usual_per_s
     seconds = plan.samples / _ROUNDS / usual_per_s if plan.samples else _ROUND_S
     kinds = ["echo"] * max(math.ceil(seconds * rate_per_s), _FEWEST_PER_ROUND)
     own_plan = Plan(
@@ -160,6 +170,7 @@ def _take_turn(rig: Rig, variant: _Variant, plan: Plan, usual_per_s: float) -> N
         power_save = bool(rig.node.info.get("power_save"))
         if variant.flip_power_save:
             rig.control("power_save", on=not power_save)
+        prober.greet()
         variant.spells.append(probe_with_gaps(rig.node, prober, kinds, rate_per_s, variant.name))
         if variant.flip_power_save:
             rig.control("power_save", on=power_save)

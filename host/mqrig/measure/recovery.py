@@ -9,6 +9,7 @@ from mqrig.brokers.proxy import FaultProxy
 from mqrig.client import Inbox, Message
 from mqrig.errors import RigError
 from mqrig.measure.gaps import GapRecording, loop_delay
+from mqrig.measure.node_probes import node_prober
 from mqrig.measure.plan import Plan
 from mqrig.measure.result import Outage, Result
 from mqrig.remote import as_object
@@ -24,6 +25,8 @@ _NEXT_READING_TIMEOUT_S = 15
 def add_recovery(result: Result, rig: Rig, plan: Plan) -> None:
     """The rig needs a proxy. It takes about three keep-alives."""
     assert rig.proxy is not None
+    with node_prober(rig.node, Plan()) as prober:
+        prober.greet()
     faults = Faults(rig, rig.proxy)
     try:
         plan.progress("Recovery: the broker goes away", 0, 3)

@@ -17,7 +17,8 @@ from mqrig.remote import RemoteNode, pacer_for
 from mqrig.rig import Rig
 from mqrig.stats import Summary
 
-_QOS_1_PROBES_PER_GAP = 6  # Brokers let 10 or 20 go unacknowledged, and then queue the rest.
+# By QoS. A node times a few dozen PUBACKs at once, and a broker has 10 or 20 messages in flight.
+_MOST_PROBES_PER_GAP = (100, 6)
 _SLOW_LOOP_MS = 200
 _RETAINED_TIMEOUT_S = 3
 _LONGEST_TOPIC = 1024
@@ -161,8 +162,8 @@ def _bearable(rate_per_s: float, node: RemoteNode, plan: Plan, first: Exchange) 
     if node.info.get("power_save"):
         return SLOW_RATE_PER_S
     echo = replies.read_echo(first)
-    if plan.qos and echo and echo.gap_ms:
-        return min(rate_per_s, _QOS_1_PROBES_PER_GAP * 1000 / echo.gap_ms)
+    if echo and echo.gap_ms:
+        return min(rate_per_s, _MOST_PROBES_PER_GAP[plan.qos] * 1000 / echo.gap_ms)
     return rate_per_s
 
 

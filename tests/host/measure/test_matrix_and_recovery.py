@@ -54,6 +54,17 @@ def test_variants_take_turns_and_a_sleeping_loop_costs_most(monkeypatch):
     assert "stock umqtt, sleep(1)" in shown(result)
 
 
+def test_a_slow_baseline_is_set_against_fast_probes(monkeypatch):
+    monkeypatch.setattr("mqrig.measure.matrix._ROUNDS", 1)
+    with Rig() as rig:
+        rig.start()
+        result = empty_result(rig)
+        result.conditions["rate_per_s"] = 2
+        add_matrix(result, rig, Plan(samples=1), ["rate"])
+    counts = {cell.name: cell.metrics["rtt_ms"].n for cell in result.matrix}
+    assert counts == {"mqnode, as above": 4, "fast probes": 10}
+
+
 def test_recovery_is_timed(tmp_path, monkeypatch):
     monkeypatch.setattr("mqrig.measure.recovery._BROKER_AWAY_S", 0.5)
     app = write_app(tmp_path, "node.every(100)(lambda: node.telemetry({}))")

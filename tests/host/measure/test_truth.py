@@ -68,6 +68,13 @@ def test_a_blocking_task_is_measured_and_named(rig, tmp_path, block_ms):
     assert "Task hog" in result.findings[0].text
 
 
+def test_qos_1_probes_do_not_queue_up_before_a_slow_loop(rig, tmp_path):
+    rig.start(blocking_app(tmp_path, 300))
+    result = measure(rig, Plan(samples=10, qos=1, connects=1))
+    assert result.conditions["rate_per_s"] <= 20
+    assert codes(result) == ["blocking-task"]
+
+
 def test_a_rare_stall_shows_in_the_maximum_alone(rig, tmp_path):
     rig.start(blocking_app(tmp_path, 50, every_ms=1000))
     result = measure(rig, Plan(samples=100, rate_per_s=50, connects=1))
