@@ -45,6 +45,7 @@ class Control:
         link.close("waiting")
         link.retry_in(0)
         if request.get("wifi") and link.wifi:
+            link.wifi.leave()
             link.wifi.station.active(False)
 
     def do_drop_wifi(self, request: "Any") -> None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _JOINS_PER_RESTART = const(4)
 _VERDICT_MS = const(6000)
+_LEAVING_MS = const(500)
 
 
 class Wifi:
@@ -23,7 +24,7 @@ class Wifi:
         self.power_save = bool(settings.get("power_save"))
         self._settings = settings
         self._hostname = hostname
-        self._failed_joins = 0
+        self._failed_joins = self._stale_until_ms = 0
 
     def join(self) -> "Generator[None]":
         if self.station is None:
@@ -31,11 +32,11 @@ class Wifi:
             self.station = network.WLAN(network.STA_IF)
         station, ssid = self.station, self._settings["ssid"]
         # Wi-Fi survives a soft reset, perhaps on the network of older settings.
-        if not (station.isconnected() and station.config("ssid") == ssid):
+        if not (self._joined() and station.config("ssid") == ssid):
             log.info("wifi joining " + ssid)
             self._start(ssid)
             started_ms = uptime_ms()
-            while not station.isconnected():
+            while not self._joined():
                 # One failed try is common, and the status may be left from an earlier join.
                 if uptime_ms() - started_ms > _VERDICT_MS and 201 <= station.status() <= 212:
                     from mqnode.explain import wifi_failure
@@ -48,6 +49,8 @@ class Wifi:
 
     def leave(self) -> None:
         if self.station and self.station.active():
+            if self.station.isconnected():
+                self._stale_until_ms = uptime_ms() + _LEAVING_MS
             self.station.disconnect()
 
     def set_power_save(self, on: bool) -> None:
@@ -59,6 +62,13 @@ class Wifi:
             return int(self.station.status("rssi")) if self.station else None
         except OSError:
             return None
+
+    def _joined(self) -> bool:
+        """`isconnected` stays true for a moment after `disconnect`."""
+        if not self.station.isconnected():
+            self._stale_until_ms = 0
+            return False
+        return uptime_ms() >= self._stale_until_ms
 
     def _start(self, ssid: str) -> None:
         self.leave()  # Connecting while the driver is still trying raises.
