@@ -1,6 +1,9 @@
 """Runs the app, and restarts the board with back-off if it crashes."""
 
 import sys
+import time
+
+import machine
 
 from mqnode import carry
 from mqnode.node import Node
@@ -21,10 +24,7 @@ def launch(app_path: str) -> None:
         try:
             _execute(app_path)
         except Exception as error:
-            from mqnode.crash import restart
-
-            sys.print_exception(error)
-            restart(error, nodes)
+            _restart(error, nodes)
         for node in nodes:
             node.stop()
     except (KeyboardInterrupt, SystemExit):
@@ -34,6 +34,18 @@ def launch(app_path: str) -> None:
         Node.created = None
         for node in nodes:
             node.watchdog.relax()
+
+
+def _restart(error: Exception, nodes: list[Node]) -> None:
+    try:
+        sys.print_exception(error)
+        from mqnode.crash import restart
+
+        restart(error, nodes)
+    except Exception as failure:  # Out of memory, perhaps. At the REPL the node would be lost.
+        sys.print_exception(failure)
+        time.sleep(5)
+        machine.reset()
 
 
 def _execute(app_path: str) -> None:

@@ -50,6 +50,17 @@ def test_the_boot_after_a_crash_tells_the_reason_too(field):
     assert field.json("info")[-1]["crash"].startswith("AssertionError: cold")
 
 
+def test_a_crash_that_cannot_be_handled_still_ends_in_a_reset(field):
+    app = """
+        if machine.reset_cause() == machine.PWRON_RESET:
+            import sys
+            sys.modules["mqnode.crash"] = sys  # Its import fails, as it does on a full heap.
+            raise MemoryError
+        node.run()
+    """
+    assert field.start(app).wait("info")[0]["reset"] == "reset"
+
+
 def test_sleep_delivers_says_sleeping_and_fires_no_will(field):
     readings = field.start(SLEEPER).wait("telemetry", 4)
     assert field.statuses()[:6] == ["online", "sleeping"] * 3
