@@ -6,12 +6,16 @@ from micropython import const
 
 MAX_TOPIC_BYTES = const(1024)
 _MAX_DEPTH = const(10)
+_last_topic: str | bytes = "/"
+_last_name = b"/"
 
 
 def as_bytes(value: object) -> bytes:
+    if isinstance(value, bytes):
+        return value
     if isinstance(value, str):
         return value.encode()  # umqtt would count characters.
-    if isinstance(value, (bytes, bytearray, memoryview)):
+    if isinstance(value, (bytearray, memoryview)):
         return bytes(value)
     raise TypeError("expected str or bytes, not " + type(value).__name__)
 
@@ -22,18 +26,15 @@ def check_qos(qos: int) -> None:
 
 
 def topic_name(topic: str | bytes) -> bytes:
-    name = _topic(topic)
+    """Checking costs more than encoding a packet, so a topic that repeats is checked once."""
+    global _last_topic, _last_name
+    if topic is _last_topic:
+        return _last_name
+    name = topic_bytes(topic)
     if b"+" in name or b"#" in name:
         raise ValueError("wildcards are only for subscribing, in topic %r" % topic)
+    _last_topic, _last_name = topic if isinstance(topic, str) else name, name
     return name
-
-
-def topic_filter(topic: str | bytes) -> str:
-    text = _topic(topic).decode()
-    misplaced = any(("+" in level or "#" in level) and len(level) > 1 for level in text.split("/"))
-    if misplaced or "#" in text[:-1]:
-        raise ValueError("+ and # must fill a level, and # must come last, in topic %r" % topic)
-    return text
 
 
 def to_json(value: object) -> str:
@@ -41,7 +42,7 @@ def to_json(value: object) -> str:
     return json.dumps(_plain(value, _MAX_DEPTH))
 
 
-def _topic(topic: str | bytes) -> bytes:
+def topic_bytes(topic: str | bytes) -> bytes:
     name = as_bytes(topic)
     if not 0 < len(name) <= MAX_TOPIC_BYTES:
         raise ValueError("a topic has 1 to %d bytes" % MAX_TOPIC_BYTES)

@@ -16,8 +16,8 @@ from mqnode.uptime import uptime_ms
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Generator
-    from typing import Any
 
+    from mqnode.clockfile import ClockFile
     from mqnode.lookup import Lookup
     from mqnode.settings import Settings
 
@@ -25,7 +25,6 @@ _EPOCH_MS = 946_684_800_000 if time.gmtime(0)[0] == 2000 else 0
 _PATIENCE_MS = const(4000)
 _RETRY_MS = const(15_000)
 _SAVE_MS = const(3_600_000)
-_KEPT_ERAS = const(8)
 
 
 class Clock:
@@ -36,7 +35,7 @@ class Clock:
         self._settings = settings
         self._became_known = became_known
         self._server: Lookup | None = None
-        self._saved: dict[str, Any] | None = None
+        self._file: ClockFile | None = None
         self._retry_ms = _RETRY_MS
         self._sync_at = self._save_at = ticks_ms()
         now_ms = time.time_ns() // 1_000_000 + _EPOCH_MS
@@ -45,7 +44,7 @@ class Clock:
         if not state or now_ms < state["at"]:
             state = {"era": boot[:8], "known": False, "used": False}
             if settings["broker"]["tls"]:  # Certificate dates need a time that is not far off.
-                floor_ms = 1000 * max(settings["deployed_s"], self._file().get("saved_s", 0))
+                floor_ms = 1000 * max(settings["deployed_s"], self.file().saved_s())
                 self._move(max(now_ms, floor_ms))
             state["at"] = self._boot_ms
             carry.put("clock", state)
@@ -71,14 +70,13 @@ class Clock:
         carry.put("clock", state)
         if not was_known:
             if state["used"]:
-                errors = self._file().get("errors", []) + [[state["era"], error_ms]]
-                self._save("errors", errors[-_KEPT_ERAS:])
+                self.file().note_error(state["era"], error_ms)
             self._save_at = ticks_ms()
             log.info("clock set")
             self._became_known()
 
     def stamp(self, up_ms: int) -> str:
-        """A moment of this boot, in a form that `resolve` understands in any later one."""
+        """A moment of this boot, in a form that `file` resolves in any later one."""
         if self.known:
             return str(self._boot_ms + up_ms)
         if not self._state["used"]:
@@ -86,12 +84,12 @@ class Clock:
             carry.put("clock", self._state)
         return "%s:%d" % (self._state["era"], self._boot_ms + up_ms)
 
-    def resolve(self, stamp: str) -> int | None:
-        era, _, value = stamp.rpartition(":")
-        if not era:
-            return int(value)
-        errors = [error for name, error in self._file().get("errors", ()) if name == era]
-        return int(value) + errors[0] if errors else None
+    def file(self) -> "ClockFile":
+        if not self._file:
+            from mqnode import clockfile
+
+            self._file = clockfile.ClockFile(self._settings["data_dir"])
+        return self._file
 
     def poll(self, has_network: bool) -> None:
         now = ticks_ms()
@@ -104,9 +102,7 @@ class Clock:
         if ticks_diff(now, self._save_at) >= 0:
             self._save_at = ticks_add(now, _SAVE_MS)
             if self._settings["broker"]["tls"]:
-                now_s = (self._boot_ms + uptime_ms()) // 1000
-                if abs(now_s - self._file().get("saved_s", 0)) >= _SAVE_MS // 1000:
-                    self._save("saved_s", now_s)
+                self.file().note_time((self._boot_ms + uptime_ms()) // 1000)
 
     def ask_again(self) -> None:
         """The network is back. Readings that waited for it can wait for the time as well."""
@@ -148,19 +144,3 @@ class Clock:
         seconds, ms = divmod(unix_ms - _EPOCH_MS, 1000)
         year, month, day, hour, minute, second, weekday = time.gmtime(seconds)[:7]
         machine.RTC().datetime((year, month, day, weekday, hour, minute, second, ms * 1000))
-
-    def _file(self) -> "dict[str, Any]":
-        from mqnode import files
-
-        if self._saved is None:
-            self._saved = files.read(self._settings["data_dir"] + "/clock.json") or {"format": 1}
-        return self._saved
-
-    def _save(self, key: str, value: object) -> None:
-        from mqnode import files
-
-        self._file()[key] = value
-        try:
-            files.write(self._settings["data_dir"] + "/clock.json", self._saved)
-        except OSError as error:
-            log.warn("cannot save the time: %s" % error)

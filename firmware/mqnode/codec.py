@@ -21,11 +21,15 @@ class _Encoded(Exception):
     pass
 
 
-def _stop(*_: object) -> None:
-    raise _Encoded
+_ENCODED = _Encoded()  # One for all calls, since making an exception allocates.
 
 
-def _ignore(*_: object) -> None:
+def _stop(_: object = None) -> None:
+    _ENCODED.__traceback__ = None
+    raise _ENCODED
+
+
+def _ignore(_: object = None) -> None:
     pass
 
 
@@ -60,7 +64,9 @@ class Codec:
         self.pending = 0
         self._client: Any = MQTTClient(b"", _NO_SERVER)
         self._client.set_callback(self._received)
-        self._message = (b"", b"")
+        self._read_message: Any = self._client.wait_msg
+        self._client.wait_msg = _stop  # type: ignore[method-assign]
+        self._message: Any = None
         self._renew()
 
     def take(self) -> bytes:
@@ -75,14 +81,19 @@ class Codec:
         """`login` is (user, password) or None, and `will` is (topic, payload); all bytes."""
         user, password = login or (None, None)
         client = _Connector(client_id.encode(), _NO_SERVER, 0, user, password, keepalive_s)
-        client.wire = self._client.sock
+        client.wire = _Wire(self._output)
         client.set_last_will(will[0], will[1], True, 1)
         self._encode(client.connect, ())
 
     def publish(self, topic: bytes, payload: bytes, retain: bool, packet_id: int) -> None:
         """At QoS 1 if there is a packet id."""
-        self._client.pid = packet_id - 1
-        self._encode(self._client.publish, (topic, payload, retain, 1 if packet_id else 0))
+        if packet_id:
+            self._client.pid = packet_id - 1
+            self._encode(self._client.publish, (topic, payload, retain, 1))
+        else:
+            self._output.seek(self.pending)
+            self._client.publish(topic, payload, retain)
+            self.pending = self._output.tell()
 
     def subscribe(self, topic: bytes, qos: int, packet_id: int) -> None:
         start, size = self.pending, len(topic) + 5
@@ -105,13 +116,12 @@ class Codec:
 
     def decode(self, packet: bytes) -> tuple[bytes, bytes]:
         """The topic and payload of a whole PUBLISH. Its PUBACK, if any, is added to the output."""
-        wire = self._client.sock
-        wire.read = BytesIO(packet).read
-        try:
-            self._encode(self._client.wait_msg, ())
-        finally:
-            wire.read = _stop
-        message, self._message = self._message, (b"", b"")
+        self._client.sock.read = BytesIO(packet).read
+        self._output.seek(self.pending)
+        self._read_message()
+        self.pending = self._output.tell()
+        message: tuple[bytes, bytes] = self._message
+        self._client.sock.read = self._message = None
         return message
 
     def _received(self, topic: bytes, payload: bytes) -> None:

@@ -3,13 +3,14 @@
 from micropython import const
 
 CONNACK = const(0x20)
+PUBLISH = const(0x30)
 PUBACK = const(0x40)
 SUBACK = const(0x90)
 PINGRESP = const(0xD0)
 # Stands for a message over the limit, with its packet id (0 for none) where a PUBACK has it.
 SKIPPED = const(0x00)
 _MAX_TOPIC_BYTES = const(1024)
-_SIZES = {CONNACK: 4, PUBACK: 4, SUBACK: 5, PINGRESP: 2}
+_LENGTHS = {CONNACK: 2, PUBACK: 2, SUBACK: 3, PINGRESP: 0}
 
 
 class LinkError(Exception):
@@ -17,9 +18,11 @@ class LinkError(Exception):
 
 
 class Framer:
+    """While `data` is empty, `next` has nothing to give."""
+
     def __init__(self, max_payload_bytes: int) -> None:
         self._limit = max_payload_bytes
-        self._data = b""
+        self.data = b""
         self._at = 0
         self._parts: list[bytes] = []
         self._missing = 0  # Of a packet that is being collected in `_parts`.
@@ -30,73 +33,72 @@ class Framer:
         if self._missing:
             self._parts.append(data)
             self._missing = max(0, self._missing - len(data))
-            if self._missing:
-                return
-            self._data = b"".join(self._parts)
-            self._parts = []
+            if not self._missing:
+                self.data = b"".join(self._parts)
+                self._parts = []
         else:
-            self._data = self._data[self._at :] + data
+            self.data = self.data[self._at :] + data if self.data else data
         self._at = 0
 
     def next(self) -> bytes | None:
         """The next whole packet, or None until more is fed."""
-        if self._at == len(self._data):
-            self._data, self._at = b"", 0
-            return None
-        size = 0 if self._skip else self._measure()
+        data, start = self.data, self._at
         if self._skip:
             return self._discard()
-        start = self._at
+        if start + 2 > len(data):
+            return None
+        size = self._measure(data, start)
         if not size:
-            return None
-        if start + size > len(self._data):
-            self._parts = [self._data[start:]]
-            self._missing = start + size - len(self._data)
-            self._at = len(self._data)
-            return None
-        self._at += size
-        return self._data[start : self._at]
+            return self._discard() if self._skip else None
+        if start + size < len(data):
+            self._at += size
+            return data[start : self._at]
+        self.data, self._at = b"", 0
+        if start:
+            data = data[start:]
+        if size == len(data):
+            return data
+        self._parts, self._missing = [data], size - len(data)
+        return None
 
-    def _measure(self) -> int:
-        """The size of the packet that starts here, or 0 if its header is not all there."""
-        data, start = self._data, self._at
-        kind = data[start]
-        if kind in _SIZES:
-            if start + 1 < len(data) and data[start + 1] != _SIZES[kind] - 2:
+    def _measure(self, data: bytes, start: int) -> int:
+        """The size of the packet at `start`; 0 if its header is not all there, or it is skipped."""
+        kind, length = data[start], data[start + 1]
+        if kind & 0xF4 != PUBLISH:  # At QoS 0 or 1.
+            if _LENGTHS.get(kind) != length:
                 raise _malformed()
-            return _SIZES[kind] if start + 1 < len(data) else 0
-        if kind & 0xF4 != 0x30:  # Not a PUBLISH at QoS 0 or 1.
-            raise _malformed()
-        length = 0
-        for count in range(4):
-            at = start + 1 + count
-            if at >= len(data):
+            return length + 2
+        at = start + 2
+        while data[at - 1] & 0x80:
+            if at - start == 5:
+                raise _malformed()
+            if at == len(data):
                 return 0
-            length |= (data[at] & 0x7F) << 7 * count
-            if data[at] < 0x80:
-                return self._measure_publish(count + 2, length, kind & 2)
-        raise _malformed()
+            length += (data[at] - 1) << 7 * (at - start - 1)  # Less the last byte's "more" bit.
+            at += 1
+        return self._measure_publish(at, length, kind & 2)
 
-    def _measure_publish(self, header: int, length: int, id_bytes: int) -> int:
-        at = self._at + header
+    def _measure_publish(self, at: int, length: int, id_bytes: int) -> int:
         if length < 3:
             raise _malformed()
-        if at + 2 > len(self._data):
+        if at + 2 > len(self.data):
             return 0
-        topic_bytes = self._data[at] << 8 | self._data[at + 1]
+        topic_bytes = self.data[at] << 8 | self.data[at + 1]
         payload_bytes = length - 2 - topic_bytes - id_bytes
         if not topic_bytes or payload_bytes < 0:
             raise _malformed()
-        if payload_bytes > self._limit or topic_bytes > _MAX_TOPIC_BYTES:
-            self._skip, self._id = header + length, 0
-            self._id_at = header + 2 + topic_bytes if id_bytes else -2
-        return header + length
+        header = at - self._at
+        if payload_bytes <= self._limit and topic_bytes <= _MAX_TOPIC_BYTES:
+            return header + length
+        self._skip, self._id = header + length, 0
+        self._id_at = header + 2 + topic_bytes if id_bytes else -2
+        return 0
 
     def _discard(self) -> bytes | None:
-        count = min(self._skip, len(self._data) - self._at)
+        count = min(self._skip, len(self.data) - self._at)
         for at in (self._id_at, self._id_at + 1):
             if 0 <= at < count:
-                self._id = self._id << 8 | self._data[self._at + at]
+                self._id = self._id << 8 | self.data[self._at + at]
         self._id_at -= count
         self._at += count
         self._skip -= count

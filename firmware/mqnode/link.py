@@ -1,7 +1,5 @@
 """Brings the connection up phase by phase, and again, with back-off, when it is lost."""
 
-import gc
-import os
 import select
 from time import ticks_add, ticks_diff, ticks_ms, ticks_us
 
@@ -19,17 +17,17 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Generator
     from typing import Any
 
+    from mqnode.backoff import Backoff
     from mqnode.clock import Clock
     from mqnode.gaps import Gaps
     from mqnode.router import Router
+    from mqnode.secure import Secure
     from mqnode.settings import Settings
     from mqnode.wifi import Wifi
 
 _PHASE_MS = const(10_000)
 _WIFI_MS = const(15_000)
 _SLOW_PHASE_MS = const(30_000)  # A silent name server takes 7 s, and TLS cryptography seconds.
-_SETTLED_MS = const(5_000)
-_EVICTION_MS = const(60_000)
 
 
 class Link:
@@ -48,7 +46,7 @@ class Link:
         self.session: Session | None = None
         self.wifi: Wifi | None = None
         self.connect_ms: dict[str, float] = {}
-        self.connects = self.failures = self._oversize = self._evictions = 0
+        self.connects = self.failures = self.online_ms = self._oversize = 0
         self._settings = settings
         self._broker = broker = settings["broker"]
         self._router = router
@@ -56,9 +54,9 @@ class Link:
         self._gaps = gaps
         self._changed = changed
         self._lookup = Lookup(broker["host"], broker["port"])
-        self._tls_context = None
+        self._secure: Secure | None = None
+        self._backoff: Backoff | None = None
         self._attempt: Generator[None] | None = None
-        self._backoff_ms = self.online_ms = 0
         self.retry_in(0)
         if settings["wifi"]:
             from mqnode import wifi
@@ -75,47 +73,40 @@ class Link:
     def retry_in(self, wait_ms: int) -> None:
         self._deadline = ticks_add(ticks_ms(), wait_ms)
 
+    def __enter__(self) -> None:
+        """`with link:` ends the connection on any error.
+
+        `except ... as` would make the caller's frame too large for the C stack. MicroPython then
+        puts it on the heap, and searches much of the heap for free blocks on every pass.
+        """
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> bool:
+        if error is None or not isinstance(error, Exception):
+            return False
+        self.fail(error)
+        return True
+
     def poll(self, budget_us: int) -> None:
-        try:
+        with self:
             if self.session and self.phase == "online":
                 self.session.receive(budget_us)
-                return
-            self._gaps.read(True)
-            if self.phase == "waiting" and ticks_diff(ticks_ms(), self._deadline) >= 0:
-                self._attempt = self._connect()
-            if self._attempt:
-                self._advance(self._attempt)
-            if self.session and self.phase in ("mqtt", "subscribe"):
-                self._converse(self.session, budget_us)
-        except Exception as error:
-            self.fail(error)
+            else:
+                self._come_online(budget_us)
 
     def keep_alive(self) -> None:
         if self.session and self.phase == "online":
-            try:
+            with self:
                 if not self.has_network():
                     raise LinkError("Wi-Fi was lost")
                 self.session.keep_alive()
-            except Exception as error:
-                self.fail(error)
 
     def fail(self, error: Exception) -> None:
-        phase = self.phase
-        if phase == "closed":
-            return
-        from mqnode import explain
+        if self.phase != "closed":
+            from mqnode import backoff
 
-        closed_by_broker = explain.closed_by_peer(error)
-        self.close("waiting", closed_by_broker or isinstance(error, MemoryError))
-        cause = explain.link_failure(phase, error, self._broker["tls"])
-        if phase == "online":
-            cause += self._judge_lost_connection(closed_by_broker)
-        self.failures += 1
-        # The driver goes on trying by itself, and no server is bothered.
-        wait_ms = self._broker["retry_min_ms"] if phase == "wifi" else self._next_backoff_ms()
-        self.retry_in(wait_ms)
-        what = "offline" if phase == "online" else phase + " failed"
-        log.warn("%s: %s; retry in %d ms" % (what, cause, wait_ms))
+            self.failures += 1
+            self._backoff = self._backoff or backoff.Backoff(self, self._broker)
+            self._backoff.fail(error)
 
     def close(self, phase: str = "closed", suspect_message: bool = False) -> None:
         """`suspect_message`: the last thing that we sent may be the cause."""
@@ -126,6 +117,15 @@ class Link:
             session.transport.close()
             self._oversize += session.oversize
             self._changed(suspect_message)
+
+    def _come_online(self, budget_us: int) -> None:
+        self._gaps.read(True)
+        if self.phase == "waiting" and ticks_diff(ticks_ms(), self._deadline) >= 0:
+            self._attempt = self._connect()
+        if self._attempt:
+            self._advance(self._attempt)
+        if self.session and self.phase in ("mqtt", "subscribe"):
+            self._converse(self.session, budget_us)
 
     def _advance(self, attempt: "Generator[None]") -> None:
         """Take the attempt as far as it goes without waiting."""
@@ -150,12 +150,16 @@ class Link:
             yield from self._timed("wifi", _WIFI_MS, self.wifi.join())
         yield from self._timed("dns", _SLOW_PHASE_MS, self._lookup.resolve())
         if self._broker["tls"]:
-            yield from self._timed("clock", _SLOW_PHASE_MS, self._await_clock())
+            from mqnode import secure
+
+            self._secure = self._secure or secure.Secure(self._settings, self._clock, self._gaps)
+            yield from self._timed("clock", _SLOW_PHASE_MS, self._secure.await_clock())
         transport = Transport(self.poller)
         self.session = session = Session(transport, self._broker, self._gaps, self._router.deliver)
         yield from self._timed("tcp", _PHASE_MS, transport.connect(self._lookup.address))
-        if self._broker["tls"]:
-            yield from self._timed("tls", _SLOW_PHASE_MS, self._handshake(session))
+        if self._secure:
+            self._request_login(session)
+            yield from self._timed("tls", _SLOW_PHASE_MS, self._secure.handshake(session))
         yield from self._timed("mqtt", _PHASE_MS, self._log_in(session))
         yield from self._timed("subscribe", _PHASE_MS, self._subscribe(session))
 
@@ -166,30 +170,8 @@ class Link:
         yield from steps
         self.connect_ms[phase] = ticks_diff(ticks_us(), started) / 1000
 
-    def _await_clock(self) -> "Generator[None]":
-        while not (self._clock.known or self._clock.settled):
-            yield
-
-    def _handshake(self, session: Session) -> "Generator[None]":
-        from mqnode.secure import make_context
-
-        started = ticks_us()
-        gc.collect()  # TLS takes its buffers from the memory that the heap grows into.
-        if not self._tls_context:
-            self._tls_context = make_context(self._broker, self._settings["folder"])
-        session.transport.start_tls(self._tls_context, self._broker["host"])
-        self._request_login(session)
-        while True:
-            try:
-                if session.flush():
-                    return
-            finally:
-                self._gaps.held("(tls)", started)
-            yield
-            started = ticks_us()
-
     def _log_in(self, session: Session) -> "Generator[None]":
-        if not self._broker["tls"]:
+        if not self._secure:
             self._request_login(session)
         while not session.accepted:
             yield
@@ -222,17 +204,3 @@ class Link:
 
             return wifi_failure(self.wifi.station.status())
         return "no answer in time"
-
-    def _judge_lost_connection(self, closed_by_broker: bool) -> str:
-        lived_ms = uptime_ms() - self.online_ms
-        if lived_ms > _SETTLED_MS:
-            self._backoff_ms = 0
-        self._evictions = self._evictions + 1 if closed_by_broker and lived_ms < _EVICTION_MS else 0
-        # MQTT 3.1.1 gives no reason, but this is how two clients with one id look.
-        return " again; is this client id in use elsewhere?" if self._evictions > 1 else ""
-
-    def _next_backoff_ms(self) -> int:
-        """Doubles up to the cap; jitter spreads a fleet over the upper half."""
-        lowest, highest = self._broker["retry_min_ms"], self._broker["retry_max_ms"]
-        self._backoff_ms = min(max(2 * self._backoff_ms, lowest), highest)
-        return self._backoff_ms * (256 + os.urandom(1)[0]) // 512

@@ -38,14 +38,9 @@ class Loop:
 
     def service(self, away_us: int = 0) -> None:
         """Read, keep house and send; everything but the app's tasks."""
-        node = self._node
         self._locked = True
         try:
-            node.link.poll(min(max(away_us, _MIN_BUDGET_US), _MAX_BUDGET_US))
-            if ticks_diff(ticks_ms(), self._tick_at) >= 0:
-                self._tick()
-            elif node.clock.exchange or not node.clock.settled:
-                node.clock.poll(node.link.has_network())
+            self._read_and_keep_house(away_us)
         finally:
             self._locked = False
         self.send()
@@ -54,32 +49,25 @@ class Loop:
         """Safe from anywhere: while the library is at work, it is left to the end of the pass."""
         if self._locked:
             return
-        node = self._node
-        online = node.link.phase == "online"
         self._locked = True
         try:
-            self._unsent = online and self._fill()
-            node.outbox.maintain(online)
+            self._send()
         finally:
             self._locked = False
 
     def call(self, function: "Any", arguments: "Any") -> int:
         """Run the app's code, which may fail and may publish. Returns its time in µs."""
-        name = getattr(function, "__name__", "task")
         locked, self._locked = self._locked, False
         started = ticks_us()
         try:
-            if hasattr(function(*arguments), "send"):
+            result = function(*arguments)
+            if result is not None and hasattr(result, "send"):
                 raise TypeError("an async function never runs here; use asyncio.create_task")
         except Exception as error:
-            self.errors += 1
-            if log.due(name + type(error).__name__):
-                from mqnode.explain import exception
-
-                log.error("%s failed: %s" % (name, exception(error)))
+            self._blame(function, error)
         finally:
             self._locked = locked
-        return self._node.gaps.held(name, started)
+        return self._node.gaps.held(getattr(function, "__name__", "task"), started)
 
     def idle_ms(self) -> int:
         """How long the library can be left alone, unless a packet comes."""
@@ -107,6 +95,29 @@ class Loop:
             sleep_ms(1)
         node.gaps.held("(wait)", started)
 
+    def _read_and_keep_house(self, away_us: int) -> None:
+        node = self._node
+        node.link.poll(min(away_us, _MAX_BUDGET_US) if away_us > _MIN_BUDGET_US else _MIN_BUDGET_US)
+        if ticks_diff(ticks_ms(), self._tick_at) >= 0:
+            self._tick()
+        elif node.clock.exchange or not node.clock.settled:
+            node.clock.poll(node.link.has_network())
+
+    def _send(self) -> None:
+        link, self._unsent = self._node.link, False
+        if link.phase == "online":
+            with link:
+                self._unsent = self._fill()
+        self._node.outbox.maintain(link.phase == "online")
+
+    def _blame(self, function: "Any", error: Exception) -> None:
+        self.errors += 1
+        name = getattr(function, "__name__", "task")
+        if log.due(name + type(error).__name__):
+            from mqnode.explain import exception
+
+            log.error("%s failed: %s" % (name, exception(error)))
+
     def _run_task(self, function: "Any") -> None:
         node = self._node
         if node.running:
@@ -126,19 +137,15 @@ class Loop:
     def _fill(self) -> bool:
         """Send by priority. True if there is more that could go at once."""
         node = self._node
-        session, reporter = node.link.session, node.reporter
+        session = node.link.session
         assert session
-        try:
-            for _ in range(_SENDS_PER_PASS):
-                if not (
-                    (reporter.due and reporter.send_next(session))
-                    or node.queue.send_next(session)
-                    or node.outbox.send_next(session)
-                ):
-                    was_full = not session.has_room(0)
-                    if not (session.flush() and was_full):
-                        return False
-            return session.flush()
-        except Exception as error:
-            node.link.fail(error)
-            return False
+        for _ in range(_SENDS_PER_PASS):
+            if not (
+                (node.reporter.due and node.reporter.send_next(session))
+                or (node.queue.waiting and node.queue.send_next(session))
+                or node.outbox.send_next(session)
+            ):
+                was_full = not session.has_room(0)
+                if not (session.flush() and was_full):
+                    return False
+        return session.flush()

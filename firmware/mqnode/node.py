@@ -26,9 +26,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, TypeVar
 
-    from mqnode.router import Handler
     from mqnode.schedule import Task
     from mqnode.settings import Settings
+    from mqnode.subscriptions import Handler
 
     Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -143,10 +143,9 @@ class Node:
     def subscribe(self, filter: str | bytes, handler: "Handler", qos: int = 0) -> None:
         """Call `handler(topic, payload, retained)` for each message. Outlasts reconnects."""
         checks.check_qos(qos)
-        text = checks.topic_filter(filter)
-        qos = self.router.add(text, handler, qos)
+        text = self.router.add(filter, handler, qos)
         if self.link.session and self.link.phase in ("subscribe", "online"):
-            self.link.session.subscribe(text, qos)
+            self.link.session.subscribe(text, self.router.filters[text])
             self.loop.send()
 
     def step(self) -> None:

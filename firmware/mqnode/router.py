@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    Handler = Callable[[str, bytes, bool], object]
+    from mqnode.subscriptions import Handler, Subscriptions
 
 
 class Router:
@@ -23,34 +23,30 @@ class Router:
         self.commands: dict[str, Callable[[bytes], object]] = {}
         self._call = call
         self._builtin = builtin
-        self._exact: dict[str, list[Handler]] = {}
-        self._wild: list[tuple[list[str], Handler]] = []
+        self._subscriptions: Subscriptions | None = None
         self._had_payload: set[str] = set()
 
-    def add(self, topic_filter: str, handler: "Handler", qos: int) -> int:
-        """Returns the QoS to subscribe at: the highest that any handler wants."""
-        self.filters[topic_filter] = qos = max(qos, self.filters.get(topic_filter, 0))
-        if topic_filter.startswith("$share/"):
-            topic_filter = topic_filter.split("/", 2)[-1]
-        if "+" in topic_filter or "#" in topic_filter:
-            self._wild.append((topic_filter.split("/"), handler))
-        else:
-            self._exact.setdefault(topic_filter, []).append(handler)
-        return qos
+    def add(self, topic_filter: str | bytes, handler: "Handler", qos: int) -> str:
+        """Returns its key in `filters`, which holds the highest QoS that any handler wants."""
+        from mqnode import subscriptions
+
+        self._subscriptions = self._subscriptions or subscriptions.Subscriptions()
+        text = self._subscriptions.add(topic_filter, handler)
+        self.filters[text] = max(qos, self.filters.get(text, 0))
+        return text
 
     def deliver(self, topic: str, payload: bytes, retained: bool, qos: int) -> None:
-        handlers = self._exact.get(topic, [])
-        if self._wild:
-            levels = topic.split("/")
-            handlers = handlers + [each for wanted, each in self._wild if matches(wanted, levels)]
+        handlers = self._subscriptions.handlers(topic) if self._subscriptions else ()
         if topic.startswith(self.base):
-            name = topic[len(self.base) :]
-            if name.startswith("set/"):
-                self._command(name[4:], payload, retained, bool(handlers))
-            elif not retained:
-                self._builtin(name, payload, qos)
+            self._own(topic[len(self.base) :], payload, retained, qos, bool(handlers))
         for handler in handlers:
             self._call(handler, (topic, payload, retained))
+
+    def _own(self, name: str, payload: bytes, retained: bool, qos: int, subscribed: bool) -> None:
+        if name.startswith("set/"):
+            self._command(name[4:], payload, retained, subscribed)
+        elif not retained:
+            self._builtin(name, payload, qos)
 
     def _command(self, name: str, payload: bytes, retained: bool, subscribed: bool) -> None:
         handler = self.commands.get(name)
@@ -68,14 +64,3 @@ class Router:
             )
         else:
             self._call(handler, (payload,))
-
-
-def matches(wanted: list[str], levels: list[str]) -> bool:
-    if levels[0].startswith("$") and wanted[0] in ("+", "#"):  # MQTT 4.7.2
-        return False
-    for index, level in enumerate(wanted):
-        if level == "#":
-            return True
-        if index == len(levels) or level not in ("+", levels[index]):
-            return False
-    return len(wanted) == len(levels)

@@ -17,7 +17,7 @@ _LONGEST_WAIT_MS = const(3_600_000)  # Keeps both the ticks and `uptime_ms` with
 class Task:
     def __init__(self, schedule: "Schedule", function: "Callable[[], object]", period_ms: int):
         self._schedule = schedule
-        self.function = function
+        self.function: Callable[[], object] | None = function
         self.period_ms = period_ms
 
     def cancel(self) -> None:
@@ -29,7 +29,7 @@ class Schedule:
         self.skipped = 0
         self.late_ms = 0
         self._heap: list[tuple[int, int, Task]] = []
-        self._added = 0
+        self._added = self._cancelled = 0
         self._wake = ticks_ms()
 
     def add(self, function: "Callable[[], object]", delay_ms: int, period_ms: int = 0) -> Task:
@@ -39,8 +39,13 @@ class Schedule:
         return task
 
     def remove(self, task: Task) -> None:
-        self._heap = [entry for entry in self._heap if entry[2] is not task]
-        heapify(self._heap)
+        """Sweeps only when half of the heap may be dead, so that cancelling many stays linear."""
+        task.function = None
+        self._cancelled += 1
+        if 2 * self._cancelled > len(self._heap):
+            self._heap = [entry for entry in self._heap if entry[2].function is not None]
+            self._cancelled = 0
+            heapify(self._heap)
 
     def wait_ms(self) -> int:
         """Until something may be due. Works on ticks, which never allocate."""
@@ -51,6 +56,8 @@ class Schedule:
         started_ms, newest = uptime_ms(), self._added
         while self._heap and self._heap[0][0] <= started_ms and self._heap[0][1] <= newest:
             due_ms, _, task = heappop(self._heap)
+            if task.function is None:
+                continue
             self.late_ms = uptime_ms() - due_ms
             if task.period_ms:
                 missed = self.late_ms // task.period_ms

@@ -21,6 +21,7 @@ class SendQueue:
         self.waiting: list[Message] = []
         self._flying: list[Message] = []
         self._bytes = self._hangups = 0
+        self._on_puback = self._acknowledged  # Bound once, as binding allocates.
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self._flying)
@@ -36,13 +37,15 @@ class SendQueue:
     def send_next(self, session: "Session") -> bool:
         if not (self.waiting and session.has_room(self.waiting[0][2])):
             return False
-        topic, payload, qos, retain = message = self.waiting.pop(0)
-        if qos:
+        message = self.waiting.pop(0)
+        if message[2]:
             self._flying.append(message)
-            session.publish(topic, payload, 1, retain, (self._acknowledged, message))
+            session.publish(message[0], message[1], 1, message[3], (self._on_puback, message))
         else:
             self._bytes -= _size(message)
-            session.publish(topic, payload, 0, retain)
+            session.publish(message[0], message[1], 0, message[3])
+        if not self.waiting:  # Often an answer, which should not wait for the other queues.
+            session.flush()
         return True
 
     def rewind(self, suspect: bool) -> None:

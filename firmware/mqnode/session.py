@@ -6,7 +6,7 @@ from micropython import const
 
 from mqnode import log
 from mqnode.codec import Codec
-from mqnode.framer import CONNACK, PINGRESP, PUBACK, SKIPPED, SUBACK, Framer, LinkError
+from mqnode.framer import CONNACK, PINGRESP, PUBACK, PUBLISH, SKIPPED, SUBACK, Framer, LinkError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,7 +43,8 @@ class Session:
         self._deliver = deliver
         self._codec = Codec()
         self._framer = Framer(broker["max_message_bytes"])
-        self._buffer = bytearray(_READ_BYTES)
+        self._buffer = memoryview(bytearray(_READ_BYTES))
+        self._topic, self._topic_text = b"", ""
         self._last_id = self._pings_without_puback = 0
         self._pinged = False
         self._postpone_ping()
@@ -62,10 +63,9 @@ class Session:
         self, topic: bytes, payload: bytes, qos: int, retain: bool, receipt: "Receipt | None" = None
     ) -> None:
         """`receipt` is a function and its argument, called on PUBACK, or at once at QoS 0."""
-        packet_id = self._next_id() if qos else 0
-        self._codec.publish(topic, payload, retain, packet_id)
+        self._codec.publish(topic, payload, retain, qos and self._next_id())
         if qos:
-            self.inflight[packet_id] = receipt
+            self.inflight[self._last_id] = receipt
         elif receipt:
             receipt[0](receipt[1])
 
@@ -96,7 +96,7 @@ class Session:
         started, emptied = ticks_us(), False
         # A handler may stop the node, which comes back in here and then closes the session.
         while not self.closed:
-            packet = self._framer.next()
+            packet = self._framer.data and self._framer.next()
             if packet:
                 self._handle(packet)
             elif emptied:
@@ -134,7 +134,7 @@ class Session:
         emptied = count < _READ_BYTES
         self._gaps.read(emptied)
         if count:
-            self._framer.feed(bytes(memoryview(self._buffer)[:count]))
+            self._framer.feed(bytes(self._buffer[:count]))
             if self._pinged and not emptied:  # The answer may lie behind a long message.
                 self._postpone_ping()
         return emptied
@@ -143,7 +143,9 @@ class Session:
         kind = packet[0]
         if self.accepted == (kind == CONNACK):
             raise LinkError("the broker sent a packet out of turn")
-        if kind == PUBACK:
+        if kind & 0xF0 == PUBLISH:
+            self._published(packet)
+        elif kind == PUBACK:
             self._pings_without_puback = 0
             receipt = self.inflight.pop(packet[2] << 8 | packet[3], None)
             if receipt:
@@ -151,18 +153,24 @@ class Session:
         elif kind == PINGRESP:
             self._pinged = False
         elif kind == SUBACK:
-            topic_filter = self.subscribing.pop(packet[2] << 8 | packet[3], None)
-            if packet[4] > 2:
-                log.warn("the broker refused the subscription to %s" % topic_filter)
+            self._suback(packet)
         elif kind == CONNACK:
             self._connack(packet[3])
         elif kind == SKIPPED:
             self._skipped(packet[2:])
-        else:
-            topic, payload = self._codec.decode(packet)
-            self._deliver(topic.decode(), payload, bool(kind & 1), kind >> 1 & 1)
         if self._codec.pending > _SEGMENT_BYTES and not self.closed:
             self._relieve()
+
+    def _published(self, packet: bytes) -> None:
+        topic, payload = self._codec.decode(packet)
+        if topic != self._topic:  # Making a str searches all of MicroPython's interned ones.
+            self._topic, self._topic_text = topic, topic.decode()
+        self._deliver(self._topic_text, payload, packet[0] & 1 == 1, packet[0] >> 1 & 1)
+
+    def _suback(self, packet: bytes) -> None:
+        topic_filter = self.subscribing.pop(packet[2] << 8 | packet[3], None)
+        if packet[4] > 2:
+            log.warn("the broker refused the subscription to %s" % topic_filter)
 
     def _relieve(self) -> None:
         if not self.flush() and self._codec.pending > _MAX_PENDING_BYTES:

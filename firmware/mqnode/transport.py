@@ -50,7 +50,7 @@ class Transport:
         self._stream = stream
         self._poller.register(stream, select.POLLIN)
 
-    def read_into(self, buffer: bytearray) -> int:
+    def read_into(self, buffer: bytearray | memoryview) -> int:
         count: int | None = self._stream.readinto(buffer)
         if count == 0:
             raise EOFError
@@ -62,12 +62,12 @@ class Transport:
             raise OSError(errno.EIO)
         self._writing = True
         count = self._stream.write(data) or 0
-        was_blocked = self.unsent is not None
+        was_blocked = self.unsent
         self.unsent = data[count:] if count < len(data) else None
         self._writing = False
-        if was_blocked != (self.unsent is not None):
+        if was_blocked or self.unsent:
             self._poller.modify(
-                self._stream, select.POLLIN | (0 if was_blocked else select.POLLOUT)
+                self._stream, select.POLLIN | (select.POLLOUT if self.unsent else 0)
             )
 
     def close(self) -> None:

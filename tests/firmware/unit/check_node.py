@@ -8,7 +8,7 @@ from fakes import advance, raises
 from mqnode import Node, log
 from mqnode.checks import to_json
 from mqnode.framer import LinkError
-from mqnode.router import matches
+from mqnode.subscriptions import matches
 from mqnode.uptime import uptime_ms
 
 
@@ -18,6 +18,9 @@ class Sink:
 
     def publish(self, *message):
         pass
+
+    def flush(self):
+        return True
 
 
 def new_node():
@@ -47,6 +50,14 @@ def test_bad_calls_raise_at_once_and_name_the_cause():
     assert raises(ValueError, "milliseconds", node.every, 0.5)
     assert raises(TypeError, "without ()", node.after, 5, None)
     assert node.backlog == 0
+
+
+def test_a_topic_that_changes_in_place_is_checked_again():
+    node, topic = new_node(), bytearray(b"a/b")
+    node.publish(topic, "x")
+    topic[2] = ord("#")
+    assert raises(ValueError, "wildcard", node.publish, topic, "x")
+    assert node.queue.waiting[0][0] == b"a/b"
 
 
 def test_json_is_always_valid():

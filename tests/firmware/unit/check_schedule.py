@@ -79,6 +79,17 @@ def test_one_shots_run_in_order_unless_cancelled():
     assert order == ["a", "c", "d"]
 
 
+def test_cancelled_tasks_never_run_and_do_not_pile_up():
+    schedule, runs = Schedule(), []
+    tasks = [schedule.add(recorder(runs), 0, 10) for _ in range(5)]
+    for _ in range(1000):
+        schedule.add(recorder(runs), DAY_MS).cancel()
+    assert len(schedule._heap) <= 11
+    tasks[0].cancel()
+    step(schedule)
+    assert len(runs) == 4
+
+
 def test_a_task_that_adds_itself_cannot_hold_the_loop():
     schedule, runs = Schedule(), []
 
