@@ -120,6 +120,16 @@ def test_nothing_to_compare_is_an_error(metrics, message):
         compare([run(1)], [result_of(puback_ms=[1])], metrics=metrics)
 
 
+@pytest.mark.parametrize(
+    "damage", ['"samples": [NaN]', '"lost": -3', '"histogram": [[-1, 2, 2]], "elapsed": 9']
+)
+def test_a_damaged_file_is_refused(tmp_path, damage):
+    text = '{"format": 1, "board": {}, "metrics": {"rtt_ms": {"n": 1, DAMAGE}}}'
+    (tmp_path / "old.json").write_text(text.replace("DAMAGE", damage))
+    with pytest.raises(UsageError, match=r"old\.json: .*rtt_ms"):
+        load_runs(tmp_path)
+
+
 def test_an_empty_folder_is_an_error(tmp_path):
     with pytest.raises(UsageError, match="holds no"):
         load_runs(tmp_path)

@@ -78,7 +78,18 @@ def load_runs(path: Path) -> list[Result]:
     files = sorted(path.glob("*.json")) if path.is_dir() else [path]
     if not files:
         raise UsageError(f"{path}: holds no .json file; `mqrig measure --json FILE` writes one")
-    return [Result.load(file) for file in files]
+    return [_load(file) for file in files]
+
+
+def _load(file: Path) -> Result:
+    result = Result.load(file)
+    for metric, summary in result.metrics.items():
+        counts = [summary.n + 1, summary.lost + 1, *(each.n for each in summary.histogram or ())]
+        values = [summary.elapsed or 0, *(summary.samples or ())]
+        values += [each.total for each in summary.histogram or ()]
+        if not (all(abs(each) < 1e15 for each in values) and all(0 < n < 1e15 for n in counts)):
+            raise UsageError(f"{file}: {metric} holds impossible values; measure again")
+    return result
 
 
 def compare(

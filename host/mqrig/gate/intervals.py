@@ -16,7 +16,6 @@ from mqrig.stats import Summary
 
 _RESAMPLES = 2000
 _RUNS_THAT_SHOW_SCATTER = 3
-_Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -33,13 +32,14 @@ def percentile(summary: Summary, share: float, alpha: float) -> Interval:
         waits = _resampled_waits(summary, share)
         low, high = np.quantile(waits, [alpha, 1 - alpha])
         return Interval(value, min(float(low), value), max(float(high), value))
-    count = summary.n
+    count = sum(each.n for each in summary.histogram or ())
     if summary.samples:
         samples = np.array(summary.samples)
         # Tail samples are too few to show their own clumping, so the median's counts too.
         marks = (value, float(np.median(samples)))
-        count = int(count / max(correlation_time(samples > mark) for mark in marks))
-    first, last = _bracketing_ranks(max(count, 1), share, alpha)
+        count = int(len(samples) / max(correlation_time(samples > mark) for mark in marks))
+    count = max(count, 1)
+    first, last = _bracketing_ranks(count, share, alpha)
     return Interval(
         value,
         summary.quantile((first - 0.5) / count) if first > 0 else 0,
@@ -108,15 +108,11 @@ def _bracketing_ranks(count: int, share: float, alpha: float) -> tuple[int, int]
     return int(first), int(before_last) + 1
 
 
-def _resampled_waits(summary: Summary, share: float) -> list[float]:
+def _resampled_waits(summary: Summary, share: float) -> NDArray[np.float64]:
     """A Poisson bootstrap of the gaps: one long gap may not recur, and a dozen will."""
-    counts, totals, _ = np.array(summary.histogram).T
-    means = totals / counts
-    knots = np.append(means[::-1], 0)
+    counts, totals, _ = np.array(summary.histogram)[::-1].T  # The longest first.
     draws = np.random.default_rng(0).poisson(counts, (_RESAMPLES, len(counts)))
-    beyond: _Floats = draws @ np.maximum(means[:, None] - knots, 0)
-    elapsed = beyond[:, -1] + max((summary.elapsed or 0) - totals.sum(), 0)
-    return [
-        float(np.interp((1 - share) * time, row, knots))
-        for time, row in zip(elapsed, beyond, strict=True)
-    ]
+    gaps, busy = draws.cumsum(axis=1), (draws * (totals / counts)).cumsum(axis=1)
+    elapsed = busy[:, -1:] + max((summary.elapsed or 0) - totals.sum(), 0)
+    # The time spent waiting longer than x is the largest of busy - gaps * x. Solve that for x.
+    return np.asarray(((busy - (1 - share) * elapsed) / gaps.clip(min=1)).max(axis=1, initial=0))
