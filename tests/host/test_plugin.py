@@ -209,6 +209,17 @@ def test_bad_usage_is_one_line_and_exit_code_2(project, argument, message):
     result.stdout.no_fnmatch_line("*Traceback*")
 
 
+def test_one_board_is_not_shared_between_workers(project):
+    result = run(project, "def test_it(rig): pass", "--mqrig-port=loop://", "-n2")
+    result.assert_outcomes(errors=1)
+    result.stdout.fnmatch_lines(["mqrig: one board cannot serve several workers; leave out -n"])
+
+
+def test_a_port_that_pytest_mistakes_for_its_root_is_pointed_out(project):
+    assert "equals sign" in options.root_warning(project.parseconfig("--mqrig-port", os.devnull))[0]
+    assert options.root_warning(project.parseconfig(f"--mqrig-port={os.devnull}")) == []
+
+
 def test_command_line_beats_environment_beats_settings_beats_main_py(project, monkeypatch):
     def app(*arguments):
         return options.read(project.parseconfig(*arguments)).app.relative_to(project.path)

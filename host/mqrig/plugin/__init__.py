@@ -1,6 +1,6 @@
 """The pytest plugin. Every pytest run loads this file, so the rig is imported only by fixtures."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +31,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
     if any("mqrig_session" in getattr(item, "fixturenames", ()) for item in items):
-        return [options.read(config).summary()]
+        return [options.read(config).summary(), *options.root_warning(config)]
     return []
 
 
@@ -50,20 +50,24 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
 
 
 @pytest.fixture(scope="session")
-def mqrig_session(request: pytest.FixtureRequest) -> Iterator["Rig"]:
+def mqrig_session(
+    request: pytest.FixtureRequest, record_testsuite_property: Callable[[str, object], None]
+) -> Iterator["Rig"]:
     """The broker and the board, held for the whole run. Tests use `rig`."""
     from mqrig.plugin.session import make_rig
 
-    record = request.getfixturevalue("record_testsuite_property")
+    chosen = options.read(request.config)
     with ExitStack() as stack:
         with _in_one_line():
             try:
-                rig = stack.enter_context(make_rig(options.read(request.config)))
+                rig = stack.enter_context(make_rig(chosen))
             except UsageError as error:
+                if chosen.workers:  # xdist would show an exit as a crash, without the message.
+                    raise
                 pytest.exit(f"mqrig: {error}", error.exit_code)
         for part, facts in (("board", rig.board.describe()), ("broker", rig.broker.describe())):
             for name, fact in facts.items():
-                record(f"mqrig.{part}.{name}", fact)
+                record_testsuite_property(f"mqrig.{part}.{name}", fact)
         yield rig
 
 

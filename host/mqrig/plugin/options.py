@@ -45,8 +45,20 @@ def read(config: pytest.Config) -> Options:
         config=_file(config, "config"),
         broker=_given(config, "broker"),
         prefix=_given(config, "prefix"),
-        workers=getattr(config, "workerinput", {}).get("workercount", 1),
+        workers=getattr(config, "workerinput", {}).get("workercount", 0),
     )
+
+
+def root_warning(config: pytest.Config) -> list[str]:
+    """pytest picks its root before it knows our options, and takes a path after one for a test."""
+    called = config.invocation_params
+    spaced = [name for name in _OPTIONS if f"--mqrig-{name}" in called.args]
+    if not spaced or called.dir.is_relative_to(config.rootpath):
+        return []
+    return [
+        f"mqrig: pytest took {config.rootpath} for its root, so your pytest settings may be"
+        f" ignored; write --mqrig-{spaced[0]}=... with the equals sign"
+    ]
 
 
 def _given(config: pytest.Config, name: str) -> str | None:
