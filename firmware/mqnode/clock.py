@@ -41,11 +41,16 @@ class Clock:
         now_ms = time.time_ns() // 1_000_000 + _EPOCH_MS
         self._boot_ms = now_ms - uptime_ms()
         state = carry.get("clock")
-        if not state or now_ms < state["at"]:
+        if state and now_ms < state["at"]:
+            state = None
+        # Certificate dates need a time that is not far off.
+        if settings["broker"]["tls"] and not (state and state["known"]):
+            floor_ms = 1000 * max(settings["deployed_s"], self.file().saved_s())
+            if now_ms < floor_ms:
+                self._move(floor_ms)
+                state = None
+        if not state:
             state = {"era": boot[:8], "known": False, "used": False}
-            if settings["broker"]["tls"]:  # Certificate dates need a time that is not far off.
-                floor_ms = 1000 * max(settings["deployed_s"], self.file().saved_s())
-                self._move(max(now_ms, floor_ms))
             state["at"] = self._boot_ms
             carry.put("clock", state)
         self._state = state

@@ -99,6 +99,8 @@ class Session:
             packet = self._framer.data and self._framer.next()
             if packet:
                 self._handle(packet)
+                if packet[0] == PUBACK:  # Those that came together are refilled in one write.
+                    continue
             elif emptied:
                 self.unread = False
                 return

@@ -66,6 +66,13 @@ def test_tls_starts_from_the_later_of_deploy_time_and_saved_time_without_claimin
     assert (rtc_ms(), clock.now_ms()) == (NOW_MS - 123 + 86_400_000, None)
 
 
+def test_the_floor_applies_when_a_running_board_is_redeployed_with_tls():
+    new_clock()
+    fakes.reboot(machine.HARD_RESET)
+    clock = new_clock(broker={"tls": True}, deployed_s=NOW_MS // 1000)
+    assert (rtc_ms(), clock.now_ms()) == (NOW_MS - 123, None)
+
+
 def test_foreign_rtc_memory_is_ignored():
     for content in (b"the app's own", b"mqnode1{broken", b"mqnode1[1]"):
         machine.kept = content

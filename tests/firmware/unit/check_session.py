@@ -110,6 +110,14 @@ def test_a_burst_is_drained_in_one_pass_until_the_budget_ends():
     assert session.unread
 
 
+def test_acknowledgements_that_came_together_are_handled_together_whatever_the_budget():
+    session, wire = open_session()
+    for _ in range(16):
+        session.publish(b"t", b"", 1, False, (advance, 1))
+    receive(session, wire, b"".join(b"\x40\x02\0" + bytes((n,)) for n in range(1, 17)))
+    assert not session.inflight
+
+
 def test_an_oversize_message_is_acknowledged_and_counted():
     got = []
     session, wire = open_session(lambda _topic, payload, *_: got.append(len(payload)))
