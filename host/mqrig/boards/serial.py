@@ -138,9 +138,9 @@ def restore_if_on_loan(port: str) -> None:
     """Undo a killed test run. Leaves the board alone unless this computer knows of one."""
     if ports.state_file(port, "loan").exists() and not ports.is_locked(port):
         try:
-            with ports.lock_port(port):
+            with ports.lock_port(port), ExitStack() as afterwards:
                 halt(port)
+                afterwards.callback(restart, port)
                 take_stock(port)
-                restart(port)
         except MqrigError as error:
             logger.warning("A test run may have left its app on the board: %s", error)
