@@ -75,7 +75,7 @@ node.run()
 '''
 
 _TESTS_OF_ANY_APP = '''\
-"""`pytest` runs these on the virtual board, and `pytest --mqrig-port PORT` on a real one."""
+"""`pytest` runs these on the virtual board, and `pytest --mqrig-port=PORT` on a real one."""
 
 
 def test_comes_back_after_losing_the_link(rig):
