@@ -14,20 +14,25 @@ if TYPE_CHECKING:
 
 _SETTLED_MS = const(5_000)
 _EVICTION_MS = const(60_000)
+_MAX_SHORTAGES = const(3)
 
 
 class Backoff:
     def __init__(self, link: "Link", broker: "Settings") -> None:
         self._link = link
         self._broker = broker
-        self._backoff_ms = self._evictions = 0
+        self._backoff_ms = self._evictions = self._shortages = 0
 
     def fail(self, error: Exception) -> None:
         """Close the link, say why, and set the time of its next attempt."""
         link, phase = self._link, self._link.phase
         closed_by_broker = explain.closed_by_peer(error)
+        # Ask before closing, which frees what the connection held.
+        starved = explain.out_of_memory(error)
         link.close("waiting", closed_by_broker or isinstance(error, MemoryError))
-        cause = explain.link_failure(phase, error, self._broker["tls"])
+        cause = explain.link_failure(
+            phase, MemoryError() if starved else error, self._broker["tls"]
+        )
         if phase == "online":
             cause += self._judge_lost_connection(closed_by_broker)
         # The driver goes on trying by itself, and no server is bothered.
@@ -35,6 +40,10 @@ class Backoff:
         link.retry_in(wait_ms)
         what = "offline" if phase == "online" else phase + " failed"
         log.warn("%s: %s; retry in %d ms" % (what, cause, wait_ms))
+        self._shortages = self._shortages + 1 if starved else 0
+        if self._shortages >= _MAX_SHORTAGES:
+            # MicroPython keeps what its heap has taken, so only the restart after a crash helps.
+            raise MemoryError("too little memory is left for the network")
 
     def _judge_lost_connection(self, closed_by_broker: bool) -> str:
         lived_ms = uptime_ms() - self._link.online_ms

@@ -15,13 +15,9 @@ if TYPE_CHECKING:
 
 _NO_SERVER = "0.0.0.0"  # Numeric, so that the look-up in `connect` returns at once.
 _KEPT_BYTES = const(2048)
-
-
-class _Encoded(Exception):
-    pass
-
-
-_ENCODED = _Encoded()  # One for all calls, since making an exception allocates.
+# One for all calls, since making an exception allocates. It must be of a built-in class: setting
+# `__traceback__` on a subclass frees nothing, and the traceback would grow with every packet.
+_ENCODED = EOFError()
 
 
 def _stop(_: object = None) -> None:
@@ -131,7 +127,7 @@ class Codec:
         self._output.seek(self.pending)
         try:
             call(*arguments)
-        except _Encoded:
+        except EOFError:
             pass
         self.pending = self._output.tell()
 

@@ -23,8 +23,10 @@ _WIFI_STATES = {
 _TLS_ERRORS = {
     0x7200: "the answer is not TLS; is this a TLS port?",
     0x7780: "the broker refused the handshake; does it want a client certificate?",
-    0x7F00: "not enough memory",
 }
+# The socket's, and mbedTLS's for a session, a certificate and a key.
+_NO_MEMORY = (errno.ENOMEM, errno.ENOBUFS, 0x7F00, 0x2880, 0x3F80)
+_PACKETS_BYTES = 3200
 _CERTIFICATE_FAULTS = (
     ("trusted CA", "is not signed by a root on this board; check `ca`"),
     ("Common Name", "is for another host name"),
@@ -46,6 +48,8 @@ def wifi_failure(status: int) -> str:
 def link_failure(phase: str, error: Exception, tls: bool) -> str:
     if isinstance(error, LinkError):
         return str(error)
+    if isinstance(error, MemoryError):
+        return "not enough memory"
     if isinstance(error, UnicodeError):
         return "the broker sent a topic that is not UTF-8"
     if isinstance(error, ValueError) and phase == "tls":
@@ -61,6 +65,17 @@ def link_failure(phase: str, error: Exception, tls: bool) -> str:
 def closed_by_peer(error: Exception) -> bool:
     codes = (errno.ECONNRESET, errno.ECONNREFUSED, errno.ENOTCONN, 32, 0x7280)  # EPIPE, TLS EOF
     return isinstance(error, EOFError) or (isinstance(error, OSError) and _code(error) in codes)
+
+
+def out_of_memory(error: Exception) -> bool:
+    if isinstance(error, OSError) and _code(error) in _NO_MEMORY:
+        return True
+    if sys.platform == "esp32":  # With no room for a packet, the link just looks silent.
+        import esp32
+
+        if all(region[2] < _PACKETS_BYTES for region in esp32.idf_heap_info(esp32.HEAP_DATA)):
+            return True
+    return isinstance(error, MemoryError)
 
 
 def exception(error: BaseException) -> str:
@@ -96,8 +111,6 @@ def _socket_failure(error: OSError) -> str:
         return "no route to the broker"
     if code == errno.ETIMEDOUT:
         return "no answer"
-    if code in (errno.ENOMEM, errno.ENOBUFS):
-        return "not enough memory"
     return _TLS_ERRORS.get(code) or str(error)
 
 

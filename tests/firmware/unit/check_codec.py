@@ -1,3 +1,5 @@
+import gc
+
 from fakes import publish_packet, raises
 
 from mqnode.codec import Codec
@@ -40,3 +42,14 @@ def test_half_a_packet_is_never_sent():
     assert raises(TypeError, "", codec.publish, b"topic", [1, 2, 3], False, 0)
     codec.disconnect()
     assert codec.take() == b"\xc0\0\xe0\0"
+
+
+def test_publishing_leaves_nothing_behind():
+    codec, used = Codec(), []
+    for _ in range(3):
+        for packet_id in range(1, 500):
+            codec.publish(b"topic", b"payload", False, packet_id)
+            codec.take()
+        gc.collect()
+        used.append(gc.mem_alloc())
+    assert used[2] - used[0] < 500

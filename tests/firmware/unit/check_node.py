@@ -186,6 +186,14 @@ def test_back_off_has_jitter_and_a_cap_and_stays_under_20_a_minute():
         assert (min(waits[-10:]) >= 10_000) == (lifetime_ms < 5000)
 
 
+def test_a_lasting_shortage_of_memory_ends_the_app_so_that_the_board_restarts():
+    link = new_node().link
+    for error in (OSError(12), OSError(-0x7F00), EOFError(), MemoryError(), OSError(-12)):
+        link.fail(error)
+    assert "not enough memory" in log.recent[-1][2]
+    assert raises(MemoryError, "network", link.fail, OSError(12))
+
+
 def test_only_repeated_hang_ups_are_blamed_on_the_client_id():
     link = new_node().link
     for error, blamed in ((EOFError(), False), (EOFError(), True), (LinkError("silent"), False)):
