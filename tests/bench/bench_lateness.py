@@ -1,0 +1,141 @@
+"""How late a 10 ms task starts under each fault, beside the same task with no network.
+
+All contenders run at the same time, so that the machine's own stalls strike them alike.
+"""
+
+import bisect
+import contextlib
+import os
+import re
+import statistics
+import time
+
+import pytest
+
+from mqrig.boards.virtual import VirtualBoard
+from mqrig.brokers.mosquitto import Mosquitto
+from mqrig.brokers.proxy import FaultProxy
+from support.contest import CHUMICRO_NODELAY, FLOOR, MQNODE, MQNODE_1MS, UMQTT_NODELAY, Spread
+from support.field import Field
+from support.virtual import Script, until
+
+PERIOD_US = 10_000
+ROUNDS, ROUND_S = 3, 1.5
+ALLOWED_MS = 2
+CONTENDERS = [FLOOR, MQNODE, MQNODE_1MS, CHUMICRO_NODELAY, UMQTT_NODELAY]
+HUGE_PUBLISH = b"\x30\x80\x80\x20\0\x01t" + bytes(512 * 1024 - 3)
+
+LINK_FAULTS = {
+    "none": lambda proxy: None,
+    "refused": lambda proxy: (proxy.refuse(), proxy.reset()),
+    "no CONNACK": lambda proxy: (proxy.withhold_connack(), proxy.reset()),
+    "closed before CONNACK": lambda proxy: (proxy.close_before_connack(), proxy.reset()),
+    "reset": FaultProxy.reset,
+    "silence": FaultProxy.silence,
+    "not reading": FaultProxy.stop_reading,
+    "split packets": lambda proxy: proxy.split(3, pause_ms=20),
+    "malformed bytes": lambda proxy: proxy.inject(b"HTTP/1.1 400"),
+    "huge message": lambda proxy: proxy.inject(HUGE_PUBLISH),
+}
+BOARD_FAULTS = {
+    "Wi-Fi lost": lambda field: field.board.set_wifi(False),
+    "silent DNS": lambda field: (field.board.set_dns(silent=True), field.proxy.reset()),
+    "silent time server": lambda field: setattr(field.board.time_server, "silent", True),
+    "reset under TLS": lambda field: field.proxy.reset(),
+}
+TASK = """
+def task(runs=[0]):
+    print("tick", time.ticks_us())
+    runs[0] += 1
+    if node and runs[0] % 5 == 0:
+        node.telemetry({"temp_c": 21.5, "run": runs[0]})
+"""
+BARE_LOOP = """
+due = time.ticks_ms()
+while True:
+    task()
+    due = time.ticks_add(due, (time.ticks_diff(time.ticks_ms(), due) // 10 + 1) * 10)
+    time.sleep_ms(time.ticks_diff(due, time.ticks_ms()))
+"""
+
+
+def ticks_in(log):
+    return [int(tick) for tick in re.findall(r"^tick (\d+)$", log, re.MULTILINE)]
+
+
+def p99_lateness_ms(ticks, ticks_period=1 << 62):
+    """Of every period in a round, run or skipped, beyond the most punctual run."""
+    runs = [(tick - ticks[0]) % ticks_period for tick in ticks]
+    # The schedule's phase is the one that leaves the runs the least late.
+    phase = min(runs, key=lambda run: sum(((other - run) % PERIOD_US) ** 2 for other in runs))
+    end = int(ROUND_S * 1e6)
+    dues = range(phase % PERIOD_US, end, PERIOD_US)
+    runs.append(max(runs[-1], end))
+    late = [runs[bisect.bisect_left(runs, due)] - due for due in dues]
+    return statistics.quantiles(late, n=100, method="inclusive")[98] / 1000
+
+
+def judge(fault, rounds):
+    excess = Spread([each["mqnode"] - each["floor"] for each in rounds])
+    print(f"\n{fault}: mqnode's p99 exceeds the floor's by {excess:.2f} ms")
+    medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+    print("  p99 in ms:", "; ".join(f"{name} {ms:.1f}" for name, ms in medians.items()))
+    assert excess.median <= ALLOWED_MS
+
+
+@contextlib.contextmanager
+def ticking(arena, contender, address):
+    """Yields the contender's own proxy, and a function that returns its ticks so far."""
+    with FaultProxy(address) as proxy:
+        changes = {"broker": {"host": address.host, "port": proxy.address.port, "keepalive_s": 1}}
+        with arena.start("play.py", contender, proxy.address, changes=changes, scene="tick") as job:
+            os.set_blocking(job.stdout.fileno(), False)
+            log = bytearray()
+
+            def ticks():
+                log.extend(job.stdout.read() or b"")
+                assert job.poll() is None, log.decode()
+                return ticks_in(log.decode())
+
+            until(lambda: len(ticks()) > 3)
+            yield proxy, ticks
+
+
+def link_round(arena, address, fault):
+    with contextlib.ExitStack() as stack:
+        players = {each: stack.enter_context(ticking(arena, each, address)) for each in CONTENDERS}
+        marks = {each: len(ticks()) - 1 for each, (_, ticks) in players.items()}
+        for contender, (proxy, _) in players.items():
+            if contender is not FLOOR:
+                fault(proxy)
+        time.sleep(ROUND_S + 0.05)
+        logs = {each.name: ticks()[marks[each] :] for each, (_, ticks) in players.items()}
+    return {name: p99_lateness_ms(ticks) for name, ticks in logs.items()}
+
+
+def board_round(folder, scheme, fault):
+    with (
+        Mosquitto(schemes=["mqtts"], names=["broker.test"]) as broker,
+        Field(broker, folder, scheme) as field,
+        VirtualBoard() as bare,
+    ):
+        Script(bare, "node = None", TASK, BARE_LOOP).logged("^tick ")
+        field.start(TASK + "node.every(10)(task)\nnode.run()", time={"resync_s": 1})
+        field.wait("telemetry")
+        marks = {"floor": (bare.log, bare.log.mark()), "mqnode": (field.log, field.log.mark())}
+        fault(field)
+        time.sleep(ROUND_S + 0.05)
+        logs = {name: log.text(mark - 1) for name, (log, mark) in marks.items()}
+    return {name: p99_lateness_ms(ticks_in(log), 1 << 30) for name, log in logs.items()}
+
+
+@pytest.mark.parametrize("fault", LINK_FAULTS)
+def test_link_fault(arena, address, fault):
+    judge(fault, [link_round(arena, address, LINK_FAULTS[fault]) for _ in range(ROUNDS)])
+
+
+@pytest.mark.parametrize("fault", BOARD_FAULTS)
+def test_board_fault(fault, tmp_path):
+    """These need the virtual board, so the floor runs on one too."""
+    scheme = "mqtts" if "TLS" in fault else "mqtt"
+    judge(fault, [board_round(tmp_path, scheme, BOARD_FAULTS[fault]) for _ in range(ROUNDS)])
