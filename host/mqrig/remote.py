@@ -22,10 +22,6 @@ def pacer_for(broker: Broker) -> Pacer:
     return Pacer(REMOTE_PROBES_PER_S, POLITE_MESSAGES_PER_S if broker.remote else None)
 
 
-def as_object(message: Message) -> dict[str, Any]:
-    return json_object(message.payload)
-
-
 class RemoteNode:
     """It has a connection of its own, so that no other subscription can disturb it."""
 
@@ -94,11 +90,14 @@ class RemoteNode:
         token = secrets.token_hex(4)
         mark = self.request("control", dumps({"id": token, "do": do, **arguments}))
         answer = self.wait(
-            "probe/out/control", lambda each: as_object(each).get("id") == token, mark, timeout_s
+            "probe/out/control",
+            lambda each: json_object(each.payload).get("id") == token,
+            mark,
+            timeout_s,
         )
         if answer is None:
             raise RigError(f"{self.id} did not answer `{do}` in {timeout_s:g} s; is it online?")
-        if error := as_object(answer).get("error"):
+        if error := json_object(answer.payload).get("error"):
             raise RigError(f"{self.id} refused `{do}`: {error}")
 
     def _receive(self, message: Message) -> None:
@@ -109,7 +108,7 @@ class RemoteNode:
                 if self.status == "sleeping":
                     self.slept_at = self._count
             elif name == "info":
-                self.info = as_object(message)
+                self.info = json_object(message.payload)
             if not name.startswith("probe/"):
                 self.retained_topics.add(message.topic)
             if not name.startswith("state"):

@@ -9,7 +9,8 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from mqrig.client import TIMEOUT_S
 from mqrig.measure.probes import Check, wait_until
 from mqrig.measure.result import Blame
-from mqrig.remote import RemoteNode, as_object
+from mqrig.payloads import json_object
+from mqrig.remote import RemoteNode
 from mqrig.stats import Bin, Summary
 
 _Counts = tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]  # count, sum and maximum in µs
@@ -84,7 +85,7 @@ class GapRecording:
 
         def answer() -> dict[str, object] | None:
             messages = self._node.seen("probe/out/gaps", mark)
-            answers = (as_object(message) for message in messages)
+            answers = (json_object(message.payload) for message in messages)
             return next((each for each in answers if each.get("token") == self._token), None)
 
         wait_until(answer, TIMEOUT_S, self._check)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from mqrig.errors import RigError
 from mqrig.measure.plan import Plan
 from mqrig.measure.result import BESIDE_CONNECT, Result
-from mqrig.remote import RemoteNode, as_object
+from mqrig.payloads import json_object
+from mqrig.remote import RemoteNode
 from mqrig.rig import Rig
 from mqrig.stats import Summary
 
@@ -23,7 +24,7 @@ Times = dict[str, float]
 
 def reported(node: RemoteNode, key: str, since: int) -> list[Times]:
     """The phases under `key`, once for each connection since the mark."""
-    infos = (as_object(message) for message in node.seen("info", since))
+    infos = (json_object(message.payload) for message in node.seen("info", since))
     by_connection = {f"{info.get('boot')} {info.get('connects')}": info for info in infos}
     found = (_times(info.get(key)) for info in by_connection.values())
     return [times for times in found if "total" in times]

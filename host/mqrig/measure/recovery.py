@@ -12,7 +12,7 @@ from mqrig.measure.gaps import GapRecording, loop_delay
 from mqrig.measure.node_probes import node_prober
 from mqrig.measure.plan import Plan
 from mqrig.measure.result import Outage, Result
-from mqrig.remote import as_object
+from mqrig.payloads import json_object
 from mqrig.rig import Rig
 from mqrig.stats import Summary
 
@@ -133,10 +133,10 @@ class _Readings:
         """Taken and lost; unknown for an app that sends no readings for a while."""
         if self._before is None:
             return None, None
-        first, back_s = as_object(self._before), time.monotonic()
+        first, back_s = json_object(self._before.payload), time.monotonic()
         arrived: set[int] = set()
         while message := self._inbox.poll(_NEXT_READING_TIMEOUT_S):
-            reading = as_object(message)
+            reading = json_object(message.payload)
             if reading.get("boot") != first.get("boot") or "seq" not in reading:
                 break
             arrived.add(reading["seq"])

@@ -18,9 +18,9 @@ from mqrig.gate.budgets import check, parse_budget, with_needs
 from mqrig.measure.plan import Plan
 from mqrig.measure.result import Result
 from mqrig.measure.run import measure
+from mqrig.payloads import json_object
 from mqrig.plugin.journal import Journal
 from mqrig.plugin.reporting import properties
-from mqrig.remote import as_object
 from mqrig.rig import Rig
 from mqrig.variant import write_variant
 
@@ -130,7 +130,7 @@ class Harness:
         __tracebackhide__ = True
 
         def matches(message: Message) -> bool:
-            state = as_object(message)
+            state = json_object(message.payload)
             return "value" in state and (value is _ANY or state["value"] == value)
 
         wanted = "value" if value is _ANY else repr(value)
@@ -142,7 +142,7 @@ class Harness:
         """Returns the reading, with its `ts`, `seq` and `data`; `matches` is given the same."""
         __tracebackhide__ = True
         return self._journal.wait(
-            "telemetry", lambda each: matches(as_object(each)), "such reading", timeout_s
+            "telemetry", lambda each: matches(json_object(each.payload)), "such reading", timeout_s
         ).json()
 
     def wait_for_log(self, pattern: str, timeout_s: float = TIMEOUT_S) -> LogLine:

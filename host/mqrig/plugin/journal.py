@@ -10,7 +10,7 @@ from paho.mqtt.client import topic_matches_sub
 
 from mqrig.address import BrokerAddress
 from mqrig.client import Client, Message
-from mqrig.remote import as_object
+from mqrig.payloads import json_object
 from mqrig.text import printable
 
 MAX_MESSAGES = 100_000
@@ -95,7 +95,7 @@ class Journal:
         name = message.topic.removeprefix(self._base)
         if message.retained or name.startswith("probe/"):
             return
-        if name in ("info", "telemetry") and (boot := as_object(message).get("boot")):
+        if name in ("info", "telemetry") and (boot := json_object(message.payload).get("boot")):
             if str(boot) in self._past_boots:
                 return
             self._boots.add(str(boot))
