@@ -15,13 +15,15 @@ if TYPE_CHECKING:
 _SETTLED_MS = const(5_000)
 _EVICTION_MS = const(60_000)
 _MAX_SHORTAGES = const(3)
+_MAX_UNANSWERED = const(5)
+_LARGE_BYTES = const(2048)
 
 
 class Backoff:
     def __init__(self, link: "Link", broker: "Settings") -> None:
         self._link = link
         self._broker = broker
-        self._backoff_ms = self._evictions = self._shortages = 0
+        self._backoff_ms = self._evictions = self._shortages = self._unanswered = 0
 
     def fail(self, error: Exception) -> None:
         """Close the link, say why, and set the time of its next attempt."""
@@ -29,7 +31,10 @@ class Backoff:
         closed_by_broker = explain.closed_by_peer(error)
         # Ask before closing, which frees what the connection held.
         starved = explain.out_of_memory(error)
-        link.close("waiting", closed_by_broker or isinstance(error, MemoryError))
+        too_large = isinstance(error, MemoryError) and bool(
+            link.session and link.session.inflight and link.session.last_bytes > _LARGE_BYTES
+        )
+        link.close("waiting", closed_by_broker or too_large)
         cause = explain.link_failure(
             phase, MemoryError() if starved else error, self._broker["tls"]
         )
@@ -40,10 +45,18 @@ class Backoff:
         link.retry_in(wait_ms)
         what = "offline" if phase == "online" else phase + " failed"
         log.warn("%s: %s; retry in %d ms" % (what, cause, wait_ms))
-        self._shortages = self._shortages + 1 if starved else 0
+        self._doubt_wifi(phase in ("dns", "tcp") and not closed_by_broker)
+        self._shortages = self._shortages + 1 if starved and not too_large else 0
         if self._shortages >= _MAX_SHORTAGES:
             # MicroPython keeps what its heap has taken, so only the restart after a crash helps.
             raise MemoryError("too little memory is left for the network")
+
+    def _doubt_wifi(self, unanswered: bool) -> None:
+        """A station can stay joined and yet pass no traffic."""
+        self._unanswered = self._unanswered + 1 if unanswered else 0
+        if self._unanswered >= _MAX_UNANSWERED and self._link.wifi:
+            self._unanswered = 0
+            self._link.wifi.leave()
 
     def _judge_lost_connection(self, closed_by_broker: bool) -> str:
         lived_ms = uptime_ms() - self._link.online_ms

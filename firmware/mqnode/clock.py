@@ -55,8 +55,13 @@ class Clock:
             carry.put("clock", state)
         self._state = state
         self.known: bool = state["known"]
-        fresh = self.known and now_ms - state["at"] < 1000 * settings["time"]["resync_s"]
-        self.settled: bool = fresh or not settings["time"]["server"]
+        # Where wakes reach the broker but never the time server, only every eighth waits for it.
+        hopeless = (carry.get("timeless_wakes") or 0) % 8 > 1
+        self.settled: bool = self.is_fresh() or hopeless or not settings["time"]["server"]
+
+    def is_fresh(self) -> bool:
+        age_ms = self._boot_ms + uptime_ms() - self._state["at"]
+        return self.known and bool(age_ms < 1000 * self._settings["time"]["resync_s"])
 
     def now_ms(self) -> int | None:
         return self.at(uptime_ms())

@@ -48,3 +48,5 @@ def _report(reason: str, nodes: list[Node], wait_ms: int) -> None:
     messenger.reporter.logs_sent = crash_line
     messenger.reporter.request("log")
     messenger.stop(connect=False)
+    if messenger.link.wifi and messenger.link.wifi.station:  # The wait may be on a battery.
+        messenger.link.wifi.station.active(False)

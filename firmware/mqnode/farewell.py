@@ -2,7 +2,7 @@
 
 from micropython import const
 
-from mqnode import log
+from mqnode import carry, log
 from mqnode.uptime import uptime_ms
 
 TYPE_CHECKING = False
@@ -12,19 +12,21 @@ if TYPE_CHECKING:
     from mqnode.node import Node
 
 _GOODBYE_MS = const(2000)
+_HANG_UP_MS = const(1000)  # A broker need not hang up (MQTT 3.14.4).
 
 
 def stop(node: "Node", timeout_ms: int, connect: bool) -> None:
     if not node.running:
         return
     deadline_ms = uptime_ms() + timeout_ms
-    node.running = False
+    node.running, node.leaving = False, True
     try:
         run_stop_hooks(node)
         if node.online or (connect and (node.backlog or node.reporter.due)):
             drain(node, deadline_ms, attempts=1)
         say_goodbye(node, b"offline", deadline_ms)
     finally:
+        node.leaving = False
         close(node)
         node.watchdog.relax()
     log.info("stopped")
@@ -72,6 +74,7 @@ def disconnect(node: "Node", deadline_ms: int) -> None:
     if not (session and node.online):
         return
     session.disconnect()
+    deadline_ms = min(deadline_ms, uptime_ms() + _HANG_UP_MS)
     try:
         scrap = bytearray(64)
         while True:
@@ -86,7 +89,11 @@ def disconnect(node: "Node", deadline_ms: int) -> None:
 
 def close(node: "Node") -> None:
     node.link.close()
+    while node.queue.waiting:
+        node.queue.drop_oldest("only readings outlast a stop or sleep")
     node.outbox.save()
+    # A wake without a network cannot report it.
+    carry.put("dropped", node.outbox.dropped + node.queue.dropped)
     node.clock.close()
 
 

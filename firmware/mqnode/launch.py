@@ -1,5 +1,6 @@
 """Runs the app, and restarts the board with back-off if it crashes."""
 
+import gc
 import sys
 import time
 
@@ -20,6 +21,9 @@ def launch(app_path: str) -> None:
             carry.put("crash", None)
 
     Node.created = adopt
+    # Collecting only when the heap is full scatters what survives, until no large block is free.
+    if gc.threshold() < 0:
+        gc.threshold(gc.mem_free() // 4)
     try:
         try:
             _execute(app_path)
@@ -27,9 +31,11 @@ def launch(app_path: str) -> None:
             _restart(error, nodes)
         for node in nodes:
             node.stop()
-    except (KeyboardInterrupt, SystemExit):
+    except (KeyboardInterrupt, SystemExit) as ending:
         for node in nodes:
             node.stop(connect=False)
+        if isinstance(ending, SystemExit):  # This is how `machine.soft_reset` works.
+            raise
     finally:
         Node.created = None
         for node in nodes:
@@ -43,7 +49,11 @@ def _restart(error: Exception, nodes: list[Node]) -> None:
 
         restart(error, nodes)
     except Exception as failure:  # Out of memory, perhaps. At the REPL the node would be lost.
-        sys.print_exception(failure)
+        try:
+            sys.print_exception(failure)
+            carry.put("crash", type(error).__name__)
+        except MemoryError:
+            pass
         time.sleep(5)
         machine.reset()
 

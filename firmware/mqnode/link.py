@@ -39,14 +39,14 @@ class Link:
         router: "Router",
         clock: "Clock",
         gaps: "Gaps",
-        changed: "Callable[[bool], None]",
+        changed: "Callable[[Session | None], None]",
     ) -> None:
         self.phase = "waiting"
         self.poller: Any = select.poll()
         self.session: Session | None = None
         self.wifi: Wifi | None = None
         self.connect_ms: dict[str, float] = {}
-        self.connects = self.failures = self.online_ms = self._oversize = 0
+        self.connects = self.failures = self.online_ms = self.cautious = self._oversize = 0
         self._settings = settings
         self._broker = broker = settings["broker"]
         self._router = router
@@ -116,25 +116,26 @@ class Link:
             session.closed = True
             session.transport.close()
             self._oversize += session.oversize
-            self._changed(suspect_message)
+            self._changed(session if suspect_message and session.inflight else None)
 
     def _come_online(self, budget_us: int) -> None:
         self._gaps.read(True)
-        if self.phase == "waiting" and ticks_diff(ticks_ms(), self._deadline) >= 0:
+        phase, overdue = self.phase, ticks_diff(ticks_ms(), self._deadline) >= 0
+        if phase == "waiting" and overdue:
             self._attempt = self._connect()
         if self._attempt:
             self._advance(self._attempt)
         if self.session and self.phase in ("mqtt", "subscribe"):
             self._converse(self.session, budget_us)
+        if overdue and self._attempt and phase == self.phase:
+            raise LinkError(self._timeout_cause())
 
     def _advance(self, attempt: "Generator[None]") -> None:
         """Take the attempt as far as it goes without waiting."""
-        overdue = self.phase != "waiting" and ticks_diff(ticks_ms(), self._deadline) >= 0
-        phase = self.phase
         for _ in attempt:
-            if overdue and phase == self.phase:
-                raise LinkError(self._timeout_cause())
             return
+        if "subscribe" not in self.connect_ms:  # Ctrl-C inside the generator ended it.
+            raise LinkError("interrupted")
         self._go_online()
 
     def _converse(self, session: Session, budget_us: int) -> None:
@@ -156,6 +157,7 @@ class Link:
             yield from self._timed("clock", _SLOW_PHASE_MS, self._secure.await_clock())
         transport = Transport(self.poller)
         self.session = session = Session(transport, self._broker, self._gaps, self._router.deliver)
+        session.cautious = self.cautious
         yield from self._timed("tcp", _PHASE_MS, transport.connect(self._lookup.address))
         if self._secure:
             self._request_login(session)
@@ -191,12 +193,13 @@ class Link:
         self.phase, self._attempt = "online", None
         self.connect_ms["total"] = total_ms = sum(self.connect_ms.values())
         self.connects += 1
+        self.cautious = 0
         self.online_ms = uptime_ms()
         if self.failures:
             self._clock.ask_again()
         host, port = self._broker["host"], self._broker["port"]
         log.info("online as %s at %s:%d in %d ms" % (self._settings["id"], host, port, total_ms))
-        self._changed(False)
+        self._changed(None)
 
     def _timeout_cause(self) -> str:
         if self.wifi and self.phase == "wifi":

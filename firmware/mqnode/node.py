@@ -7,6 +7,7 @@ from binascii import hexlify
 from time import ticks_us
 
 import machine
+from micropython import const
 
 from mqnode import carry, checks, log
 from mqnode.clock import Clock
@@ -19,6 +20,7 @@ from mqnode.router import Router
 from mqnode.schedule import Schedule
 from mqnode.sendqueue import SendQueue
 from mqnode.settings import load
+from mqnode.uptime import uptime_ms
 from mqnode.watchdog import Watchdog
 
 TYPE_CHECKING = False
@@ -27,12 +29,14 @@ if TYPE_CHECKING:
     from typing import Any, TypeVar
 
     from mqnode.schedule import Task
+    from mqnode.session import Session
     from mqnode.settings import Settings
     from mqnode.subscriptions import Handler
 
     Function = TypeVar("Function", bound=Callable[..., object])
 
 VERSION = "0.1.0"
+_SOON_MS = const(10_000)
 _RESET_CAUSES = ("other", "power-on", "reset", "watchdog", "deep-sleep", "soft")
 
 
@@ -44,6 +48,7 @@ class Node:
         self.id: str = settings["id"]
         self.boot = hexlify(os.urandom(8)).decode()
         self.running = True
+        self.leaving = False  # Within `stop` or `sleep`, where handlers still run.
         options = settings["loop"]
         log.threshold = log.LEVELS.index(options["log_level"].upper())
         log.info("boot %s, mqnode %s, reset: %s" % (self.id, VERSION, _reset_cause()))
@@ -64,6 +69,7 @@ class Node:
         self.stop_hooks: list[Callable[[], object]] = []
         self._connect_hooks: list[Callable[[], object]] = []
         self._probes: Any = None
+        self._suspects: Any = None
         self._crash = carry.get("crash")
         if carry.get("quiet_wakes") and machine.reset_cause() == machine.DEEPSLEEP_RESET:
             self.link.retry_in(1000 * options["awake_budget_s"])
@@ -184,14 +190,19 @@ class Node:
 
         sleep(self, duration_ms)
 
-    def _link_changed(self, suspect_message: bool) -> None:
+    def _link_changed(self, hung_up: "Session | None") -> None:
         if self.online:
             self.reporter.connected()
             for hook in self._connect_hooks:
                 self.loop.call(hook, ())
-        else:
-            self.outbox.rewind()
-            self.queue.rewind(suspect_message)
+            return
+        if hung_up and uptime_ms() - self.link.online_ms < _SOON_MS:
+            from mqnode.suspects import Suspects
+
+            self._suspects = self._suspects or Suspects(self)
+            self._suspects.hung_up(hung_up)
+        self.outbox.rewind()
+        self.queue.rewind()
 
     def _builtin(self, name: str, payload: bytes, qos: int) -> None:
         if name == "status":

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 OFFLINE_BATCH_BYTES = const(1024)
 _ONLINE_BATCH_BYTES = const(8192)  # Above a full window, so a healthy link never wears the flash.
 MAX_RAM_BYTES = const(16384)
+_MAX_READING_BYTES = const(6144)  # Saving or sending one takes several copies.
 _OVERHEAD_BYTES = const(64)
 
 
@@ -54,8 +55,8 @@ class Outbox:
 
     def add(self, data: str, qos: int) -> None:
         size = _size(data)
-        if size > MAX_RAM_BYTES:
-            raise ValueError("a reading has at most %d bytes" % (MAX_RAM_BYTES - _OVERHEAD_BYTES))
+        if size > _MAX_READING_BYTES + _OVERHEAD_BYTES:
+            raise ValueError("a reading has at most %d bytes" % _MAX_READING_BYTES)
         if not self.fresh:
             self._postpone_flush()
         self.fresh.append((uptime_ms(), self._seq, data, qos))
@@ -99,7 +100,6 @@ class Outbox:
         """Before a stop or sleep: RAM is about to be lost."""
         if self.fresh or self._spill:
             self._flash().save()
-        carry.put("dropped", self.dropped)  # A wake without a network cannot report it.
 
     def release(self) -> None:
         """Let go of all that is older than the oldest reading in flight."""

@@ -34,11 +34,11 @@ class Reporter:
         self._health_ms = 1000 * health_s
         self._info = info
         self._health = health
-        self._states: dict[str, tuple[int, str]] = {}
+        self.states: dict[str, tuple[int, str]] = {}
         self._health_at = self._log_at = ticks_ms()
 
     def set_state(self, name: str, value: str) -> None:
-        self._states[name] = (uptime_ms(), value)
+        self.states[name] = (uptime_ms(), value)
         self.request(name)
 
     def request(self, name: str) -> None:
@@ -47,12 +47,12 @@ class Reporter:
 
     def connected(self) -> None:
         """The broker may have restarted and lost everything that was retained."""
-        self.due = ["status", "info"] + list(self._states) + ["health"]
+        self.due = ["status", "info"] + list(self.states) + ["health"]
         self._health_at = ticks_add(ticks_ms(), self._health_ms)
 
     def clock_set(self) -> None:
         """Whatever went out with a null time can have the true one now."""
-        for name in ["info"] + list(self._states):
+        for name in ["info"] + list(self.states):
             self.request(name)
 
     def tick(self) -> None:
@@ -78,8 +78,8 @@ class Reporter:
         return True
 
     def _encode(self, name: str) -> str:
-        if name in self._states:
-            up_ms, value = self._states[name]
+        if name in self.states:
+            up_ms, value = self.states[name]
             return '{"ts": %s, "value": %s}' % (to_json(self._clock.at(up_ms)), value)
         up_ms = uptime_ms()
         if name == "log":

@@ -64,9 +64,11 @@ class Schedule:
                 self.skipped += missed
                 self._push(due_ms + (missed + 1) * task.period_ms, task)
             run(task.function)
-        now = ticks_ms()
+        now, newest = ticks_ms(), self._added
         wait_ms = self._heap[0][0] - uptime_ms() if self._heap else _LONGEST_WAIT_MS
         self._wake = ticks_add(now, max(0, min(wait_ms, _LONGEST_WAIT_MS)))
+        if newest != self._added:  # By an interrupt handler, just now.
+            self._wake = now
 
     def _push(self, due_ms: int, task: Task) -> None:
         self._added += 1  # Breaks ties in order of arrival.

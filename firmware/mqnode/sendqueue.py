@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
 MAX_BYTES = const(32768)
 _OVERHEAD_BYTES = const(64)
-_MAX_HANGUPS = const(5)
 
 
 class SendQueue:
@@ -20,7 +19,7 @@ class SendQueue:
         self.dropped = 0
         self.waiting: list[Message] = []
         self._flying: list[Message] = []
-        self._bytes = self._hangups = 0
+        self._bytes = 0
         self._on_puback = self._acknowledged  # Bound once, as binding allocates.
 
     def __len__(self) -> int:
@@ -31,7 +30,7 @@ class SendQueue:
             raise ValueError("a payload has at most %d bytes" % MAX_BYTES)
         self._bytes += _size(message)
         while self._bytes > MAX_BYTES and self.waiting:
-            self._drop("the publish queue is full")
+            self.drop_oldest("the publish queue is full")
         self.waiting.append(message)
 
     def send_next(self, session: "Session") -> bool:
@@ -48,27 +47,20 @@ class SendQueue:
             session.flush()
         return True
 
-    def rewind(self, suspect: bool) -> None:
+    def rewind(self) -> None:
         """The connection ended: what was in flight goes first on the next."""
-        suspect = suspect and bool(self._flying)
         self.waiting, self._flying = self._flying + self.waiting, []
-        self._hangups += suspect
-        # Some brokers answer a forbidden topic by hanging up, which would go on for ever.
-        if suspect and self._hangups >= _MAX_HANGUPS:
-            self._hangups = 0
-            self._drop("the connection ends each time that it is sent")
 
-    def _acknowledged(self, message: "Message") -> None:
-        self._flying.remove(message)
-        self._bytes -= _size(message)
-        self._hangups = 0
-
-    def _drop(self, reason: str) -> None:
+    def drop_oldest(self, reason: str) -> None:
         message = self.waiting.pop(0)
         self._bytes -= _size(message)
         self.dropped += 1
         if log.due(reason):
             log.warn("dropped a message to %s: %s" % (message[0].decode(), reason))
+
+    def _acknowledged(self, message: "Message") -> None:
+        self._flying.remove(message)
+        self._bytes -= _size(message)
 
 
 def _size(message: "Message") -> int:

@@ -35,7 +35,9 @@ class Session:
     ) -> None:
         self.transport = transport
         self.accepted = self.closed = self.unread = False
-        self.oversize = 0
+        self.oversize = self.last_bytes = 0
+        self.last_topic = b""
+        self.cautious = 0  # This many messages are still to go one at a time.
         self.inflight: dict[int, Receipt | None] = {}
         self.subscribing: dict[int, str] = {}
         self._broker = broker
@@ -63,10 +65,12 @@ class Session:
         self, topic: bytes, payload: bytes, qos: int, retain: bool, receipt: "Receipt | None" = None
     ) -> None:
         """`receipt` is a function and its argument, called on PUBACK, or at once at QoS 0."""
-        self._codec.publish(topic, payload, retain, qos and self._next_id())
-        if qos:
-            self.inflight[self._last_id] = receipt
-        elif receipt:
+        packet_id = qos and self._next_id()
+        if qos:  # First, so that a message too large to encode is a suspect too.
+            self.inflight[packet_id] = receipt
+            self.last_topic, self.last_bytes = topic, len(payload)
+        self._codec.publish(topic, payload, retain, packet_id)
+        if receipt and not qos:
             receipt[0](receipt[1])
 
     def reply(self, topic: bytes, payload: bytes, qos: int) -> None:
@@ -78,9 +82,8 @@ class Session:
         self._codec.disconnect()
 
     def has_room(self, qos: int, reserve: int = 0) -> bool:
-        return self._codec.pending < _SEGMENT_BYTES and (
-            not qos or len(self.inflight) < self._broker["max_inflight"] + reserve
-        )
+        window = 1 if self.cautious else self._broker["max_inflight"] + reserve
+        return self._codec.pending < _SEGMENT_BYTES and (not qos or len(self.inflight) < window)
 
     def flush(self) -> bool:
         """Write whole packets, as many as there are in one go. True if nothing is left."""
@@ -149,6 +152,7 @@ class Session:
             self._published(packet)
         elif kind == PUBACK:
             self._pings_without_puback = 0
+            self.cautious = self.cautious and self.cautious - 1
             receipt = self.inflight.pop(packet[2] << 8 | packet[3], None)
             if receipt:
                 receipt[0](receipt[1])

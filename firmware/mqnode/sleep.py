@@ -42,24 +42,35 @@ class _StayAwake:
 def sleep(node: "Node", duration_ms: int) -> None:
     if not isinstance(duration_ms, int) or not 0 < duration_ms < 1 << 31:
         raise ValueError("sleep for a whole number of milliseconds, up to 24 days")
-    if not node.running:
+    if node.leaving:
         return
-    node.running = False
+    stopped, node.running, node.leaving = not node.running, False, True
     try:
-        farewell.run_stop_hooks(node)
-        quiet_wakes = carry.get("quiet_wakes")
-        if quiet_wakes and node.link.phase == "waiting" and not node.link.connects:
-            carry.put("quiet_wakes", quiet_wakes - 1)
-        else:
-            duration_ms = _report(node, duration_ms)
+        if not stopped:
+            duration_ms = _prepare(node, duration_ms)
     except KeyboardInterrupt:
         node.running = True
         node.stop(connect=False)
         raise
-    farewell.close(node)
-    carry.put("crashes", 0)
+    except Exception as error:  # Whatever went wrong, staying awake would drain the battery.
+        log.error("sleep failed to report: %r" % error)
+    try:
+        if not stopped:
+            farewell.close(node)
+        carry.put("crashes", 0)
+    except Exception as error:
+        log.error("sleep failed to save: %r" % error)
     log.info("sleeping for %d ms" % duration_ms)
     machine.deepsleep(duration_ms)
+
+
+def _prepare(node: "Node", duration_ms: int) -> int:
+    farewell.run_stop_hooks(node)
+    quiet_wakes = carry.get("quiet_wakes")
+    if quiet_wakes and node.link.phase == "waiting" and not node.link.connects:
+        carry.put("quiet_wakes", quiet_wakes - 1)
+        return duration_ms
+    return _report(node, duration_ms)
 
 
 def _report(node: "Node", duration_ms: int) -> int:
@@ -77,6 +88,8 @@ def _report(node: "Node", duration_ms: int) -> int:
         farewell.drain(node, deadline_ms, _ATTEMPTS)
     if node.online:
         farewell.serve(node, lambda: node.clock.settled, deadline_ms - grace_ms)
+        timeless_wakes = 0 if node.clock.is_fresh() else (carry.get("timeless_wakes") or 0) + 1
+        carry.put("timeless_wakes", timeless_wakes)
     awake_ms = _awake_ms(node, called_ms, connected_before)
     _back_off(node.link.connects > 0, duration_ms)
     if request.holds():

@@ -84,10 +84,10 @@ class Spill:
     def _append_fresh(self, spool: Spool) -> None:
         outbox, stamp = self._outbox, self._clock.stamp
         while outbox.fresh:
-            records = [
+            records = (
                 "%s %d %s %d %s" % (stamp(up_ms), up_ms, outbox.boot, seq, data)
-                for up_ms, seq, data, _ in outbox.fresh[:16]
-            ]
+                for up_ms, seq, data, _ in outbox.fresh
+            )
             outbox.forget_fresh(spool.append(outbox.fresh_index, records))
             while spool.is_over_limit():
                 self._drop_segment()

@@ -9,10 +9,15 @@ from binascii import crc32
 
 from micropython import const
 
-from mqnode import files
+from mqnode import files, log
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
 _ENDING = ".v1"
 _SEGMENT_BYTES = const(16000)  # Just under four littlefs blocks.
+_BATCH_BYTES = const(1536)
 _READ_BYTES = const(1024)
 
 
@@ -22,6 +27,8 @@ class Spool:
         self._folder = folder
         self._max_bytes = max_bytes
         self._segment_bytes = min(_SEGMENT_BYTES, max_bytes // 8)
+        if any(".v" in name and not name.endswith(_ENDING) for name in os.listdir(folder)):
+            log.warn("left readings in %s alone: they are from a newer mqnode" % folder)
         names = [name[: -len(_ENDING)] for name in os.listdir(folder) if name.endswith(_ENDING)]
         firsts = sorted(int(name) for name in names if name.isdigit())
         self.segments = [[first, os.stat(self._path(first))[6]] for first in firsts]
@@ -40,17 +47,20 @@ class Spool:
         if not self.segments:
             files.remove(folder + "/sent.json")
 
-    def append(self, index: int, records: list[str]) -> int:
+    def append(self, index: int, records: "Iterable[str]") -> int:
         """Write the first few of `records`, numbered from `index`. Returns how many."""
         if not self.segments or self.segments[-1][1] >= self._segment_bytes:
             segment = [index, 0]
         else:
             segment = self.segments[-1]
         batch, count = bytearray(b"\n"), 0  # Ends whatever line a power cut left open.
-        while count < len(records) and (not count or segment[1] + len(batch) < self._segment_bytes):
-            body = ("%d %s" % (index + count, records[count])).encode()
-            batch.extend(_checksum(body) + b" " + body + b"\n")
+        for record in records:
+            body = ("%d %s" % (index + count, record)).encode()
+            for piece in (_checksum(body), b" ", body, b"\n"):
+                batch.extend(piece)
             count += 1
+            if len(batch) >= min(_BATCH_BYTES, self._segment_bytes - segment[1]):
+                break
         self._write(segment, batch)
         if not self.segments or segment is not self.segments[-1]:
             self.segments.append(segment)

@@ -11,17 +11,21 @@ if TYPE_CHECKING:
 
 class Subscriptions:
     def __init__(self) -> None:
+        self._wild_filters: set[str] = set()
         self._exact: dict[str, tuple[Handler, ...]] = {}
         self._wild: list[tuple[list[str], Handler]] = []
 
     def add(self, topic_filter: str | bytes, handler: "Handler") -> str:
-        """Returns the filter as text."""
+        """Returns the filter as text. Adding a pair again, as from `on_connect`, does nothing."""
         text = wanted = _checked(topic_filter)
         if text.startswith("$share/"):
             wanted = text.split("/", 2)[-1]
         if "+" in wanted or "#" in wanted:
-            self._wild.append((wanted.split("/"), handler))
-        else:
+            entry = (wanted.split("/"), handler)
+            if wanted not in self._wild_filters or entry not in self._wild:
+                self._wild_filters.add(wanted)
+                self._wild.append(entry)
+        elif handler not in self._exact.get(wanted, ()):
             self._exact[wanted] = self._exact.get(wanted, ()) + (handler,)
         return text
 

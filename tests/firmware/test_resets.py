@@ -91,3 +91,57 @@ def test_a_stay_awake_request_holds_until_it_expires(field):
     asleep = field.log.wait_for(r"sleeping for \d+")
     assert asleep.time_s * 1000 > until_ms - 200
     field.wait_status("sleeping")
+
+
+def boots(field):
+    return field.log.text().count("INFO  boot ")
+
+
+def test_soft_reset_restarts_the_app(field):
+    app = "node.command('reboot')(lambda _: machine.soft_reset())\nnode.run()"
+    field.start(app, loop={"watchdog_s": 2}).wait_status("online")
+    field.client.publish(field.topic("set/reboot"), "1")
+    field.until(lambda: boots(field) >= 2)
+
+
+def test_sleep_after_stop_still_sleeps(field):
+    field.start("node.after(300, node.stop)\nnode.run()\nnode.sleep(100)")
+    field.until(lambda: boots(field) >= 2)
+
+
+def test_an_error_inside_sleep_does_not_end_at_the_repl(field):
+    app = """
+        def no_memory(*_):
+            raise MemoryError
+
+        node.subscribe = no_memory  # As any allocation within sleep._report.
+        node.after(300, lambda: node.sleep(100))
+        node.run()
+    """
+    field.start(app, loop={"watchdog_s": 2})
+    field.until(lambda: field.log.text().count("rst:") >= 2)
+
+
+def test_sleep_does_not_spend_its_budget_on_a_broker_that_stays_open(field):
+    app = """
+        from mqnode.session import Session
+        Session.disconnect = lambda self: None  # A broker need not hang up (MQTT 3.14.4).
+        node.sleep(60_000)
+    """
+    field.start(app, broker={"keepalive_s": 30}, loop={"awake_budget_s": 20})
+    assert field.log.wait_for("sleeping for").uptime_s < 10
+
+
+def test_not_every_wake_waits_for_a_time_server_that_never_answers(field):
+    field.board.time_server.silent = True
+    field.start(SLEEPER).wait("telemetry", 4)
+    awake_s = [line.uptime_s for line in field.log.lines() if "sleeping for" in line.text]
+    assert awake_s[0] > 3 > awake_s[2]
+
+
+def test_a_publish_that_a_sleep_gives_up_is_counted_at_the_next_wake(field):
+    field.proxy.refuse()
+    field.start("node.publish('alarm', '1', qos=1)\nnode.sleep(100)")
+    field.log.wait_for("dropped a message to alarm")
+    field.proxy.heal()
+    assert field.wait("health")[0]["dropped"] >= 1

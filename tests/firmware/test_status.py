@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.client import Client
 from support.field import Field
@@ -181,3 +183,85 @@ def test_the_node_runs_as_an_asyncio_task(field):
     field.log.wait_for("running: False")
     field.wait_status("offline")
     assert [reading["data"] for reading in field.json("telemetry")] == [0, 1, 2]
+
+
+def test_subscribing_in_on_connect_does_not_multiply_the_handler(field):
+    app = """
+        def handler(topic, payload, retained):
+            print("handled")
+
+        node.on_connect(lambda: node.subscribe(node.topic("x"), handler))
+        node.command("end")(lambda _: print("end"))
+        node.run()
+    """
+    field.start(app)
+    for count in (1, 2, 3):
+        field.until(lambda count=count: field.statuses().count("online") >= count)
+        if count < 3:
+            field.proxy.reset()
+    field.client.publish(field.topic("x"), "1")
+    field.client.publish(field.topic("set/end"), "1")
+    field.log.wait_for("^end$")
+    assert field.log.text().count("handled") == 1
+
+
+def test_stop_after_ctrl_c_inside_a_connect_step(field):
+    app = """
+        def interrupted():
+            del node.link.wifi.set_power_save
+            raise KeyboardInterrupt  # As Ctrl-C anywhere within Link._connect.
+
+        node.link.wifi.set_power_save = lambda on: interrupted()
+        node.telemetry(1)
+        try:
+            while True:
+                node.step()
+        finally:
+            node.stop()
+    """
+    field.start(app).log.wait_for("stopped|crashed")
+    assert "online as" not in field.log.text(), field.log.text()
+    assert "crashed" not in field.log.text(), field.log.text()
+
+
+def test_a_connack_that_lay_unread_past_the_deadline_is_no_timeout(field):
+    field.proxy.delay(20)
+    field.start("""
+        while node.link.phase != "mqtt":
+            node.step()
+        while not node.link.poller.poll(100):
+            pass
+        node.link.retry_in(0)
+        node.run()
+    """).wait_status("online")
+    assert "failed" not in field.log.text()
+
+
+@pytest.mark.parametrize("call", ["telemetry(", "state('big', ", "publish('big', "])
+def test_only_the_message_that_the_broker_hangs_up_at_is_dropped(call, tmp_path):
+    app = f"""
+        node.telemetry("before")
+        node.{call}"x" * 3000{", 1" * ("publish" in call)})
+        node.telemetry("after")
+        node.run()
+    """
+    with (
+        Mosquitto(options={"max_packet_size": 2000}) as broker,
+        Field(broker, tmp_path) as field,
+    ):
+        field.start(app, time={"server": ""}).log.wait_for("dropped 3... bytes")
+        field.until(lambda: {r["data"] for r in field.json("telemetry")} == {"before", "after"})
+        field.until(lambda: field.json("health")[-1]["dropped"] == 1)
+
+
+def test_connections_that_die_at_once_cost_no_reading(field):
+    def hang_up_at_a_reading(direction, data, _time_s):
+        if direction == "to_broker" and b"/telemetry" in data:
+            for board in list(field.proxy._boards):
+                board.reset()
+
+    field.proxy.tap = hang_up_at_a_reading
+    field.start("node.telemetry(1)\nnode.run()", broker={"retry_max_ms": 50})
+    field.until(lambda: len(field.proxy.connections) > 12)
+    field.proxy.tap = None
+    assert field.wait("telemetry")[0]["seq"] == 0

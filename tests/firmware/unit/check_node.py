@@ -12,17 +12,6 @@ from mqnode.subscriptions import matches
 from mqnode.uptime import uptime_ms
 
 
-class Sink:
-    def has_room(self, qos):
-        return True
-
-    def publish(self, *message):
-        pass
-
-    def flush(self):
-        return True
-
-
 def new_node():
     node = Node(fakes.settings(id="n"))
     node.link.retry_in(10**8)
@@ -150,18 +139,6 @@ def test_the_publish_queue_is_bounded_and_drops_the_oldest():
     assert node.backlog + node.queue.dropped == 1000
     assert 150 < node.backlog < 330
     assert int(node.queue.waiting[-1][1]) == 999
-
-
-def test_a_message_that_ends_every_connection_is_given_up():
-    queue, session = new_node().queue, Sink()
-    queue.add((b"forbidden", b"", 1, False))
-    queue.add((b"fine", b"", 1, False))
-    for suspect in [False] * 10 + [True] * 5:
-        assert len(queue) == 2
-        while queue.send_next(session):
-            pass
-        queue.rewind(suspect)
-    assert ([message[0] for message in queue.waiting], queue.dropped) == ([b"fine"], 1)
 
 
 def attempts_in_ten_minutes(node, lifetime_ms):

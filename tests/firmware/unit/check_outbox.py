@@ -105,9 +105,6 @@ def test_past_the_bound_the_oldest_go_and_are_counted():
     assert 700 < dropped < 950
     assert board.drain() == list(range(dropped, 1000))
     assert "outbox is full" in fakes.warnings()
-    board.outbox.save()
-    board.boot(machine.DEEPSLEEP_RESET)
-    assert board.outbox.dropped == dropped
 
 
 def test_a_power_cut_loses_at_most_one_flush_interval():
@@ -237,3 +234,12 @@ def test_format_1_stays_readable():
     board.drain()
     expected = {"ts": NOW_MS, "up": 5021, "boot": "9f3c41d27be05a68", "seq": 17, "data": [1, 2]}
     assert board.arrived == [expected]
+
+
+def test_files_of_a_newer_format_are_named_and_kept():
+    os.mkdir("mqnode-data")
+    os.mkdir(FOLDER)
+    open(FOLDER + "/0.v2", "w").close()
+    assert Board().drain() == []
+    assert "newer mqnode" in fakes.warnings()
+    assert os.listdir(FOLDER) == ["0.v2"]

@@ -1,7 +1,8 @@
 import random
 
-from fakes import advance
+from fakes import advance, time
 
+from mqnode import schedule as module
 from mqnode.schedule import Schedule
 from mqnode.uptime import uptime_ms
 
@@ -100,3 +101,18 @@ def test_a_task_that_adds_itself_cannot_hold_the_loop():
     step(schedule)
     assert len(runs) == 2
     assert schedule.wait_ms() <= 0
+
+
+def test_a_task_added_by_an_interrupt_is_not_slept_through():
+    schedule, runs = Schedule(), []
+    schedule.add(recorder(runs), 60_000)
+
+    def interrupted(tick, delta):
+        module.ticks_add = time.ticks_add
+        schedule.add(recorder(runs), 0)
+        return time.ticks_add(tick, delta)
+
+    module.ticks_add = interrupted
+    step(schedule)
+    step(schedule)
+    assert runs == [0]
