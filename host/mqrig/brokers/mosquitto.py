@@ -6,7 +6,6 @@ import hashlib
 import re
 import secrets
 import subprocess
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from mqrig.address import BrokerAddress, is_loopback
 from mqrig.brokers.base import PrivateBroker
 from mqrig.brokers.certificates import Authority
 from mqrig.errors import RigError
+from mqrig.scratch import ScratchFolder
 from mqrig.tools import programs
 
 _START_TIMEOUT_S = 30
@@ -44,7 +44,7 @@ class Mosquitto(PrivateBroker):
         program: Sequence[str] | None = None,
     ) -> None:
         self._program = program or programs.mosquitto()
-        self._scratch = tempfile.TemporaryDirectory(prefix="mqrig-mosquitto-")
+        self._scratch = ScratchFolder("mosquitto")
         self.folder = Path(self._scratch.name)
         self._log_file = self._write("log", "")
         self._process: subprocess.Popen[bytes] | None = None

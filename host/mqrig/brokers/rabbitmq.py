@@ -7,7 +7,6 @@ import secrets
 import shutil
 import socket
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,10 +16,10 @@ from mqrig.address import BrokerAddress, is_loopback
 from mqrig.brokers.base import PrivateBroker
 from mqrig.brokers.certificates import Authority
 from mqrig.errors import RigError, UsageError
+from mqrig.scratch import ScratchFolder
 
 _START_TIMEOUT_S = 150
 _STOP_TIMEOUT_S = 30
-_PORT_ATTEMPTS = 3
 _READY = "Server startup complete"
 _LOOPBACK = "127.0.0.1"
 _LISTENER_KEYS = {
@@ -63,7 +62,7 @@ class RabbitMQ(PrivateBroker):
         if unknown := set(schemes) - set(_LISTENER_KEYS):
             raise UsageError(f"the private RabbitMQ has no {min(unknown)}:// port; use Mosquitto")
         program = find_server()
-        self._scratch = tempfile.TemporaryDirectory(prefix="mqrig-rabbitmq-")
+        self._scratch = ScratchFolder("rabbitmq")
         self.folder = Path(self._scratch.name)
         self._registry = _Registry(self.folder)
         self.nodes = [RabbitNode(program, self._registry, index) for index in range(nodes)]
@@ -122,23 +121,16 @@ class RabbitMQ(PrivateBroker):
     def close(self) -> None:
         for node in self.nodes:
             node.kill()  # Its data goes anyway, and an orderly stop takes seconds.
-        self._registry.stop()
+        self._registry.close()
         self._scratch.cleanup()
 
     def log(self) -> str:
         return "".join(node.log() for node in self.nodes)
 
     def _start_fresh(self, node: "RabbitNode") -> None:
-        for attempts_left in reversed(range(_PORT_ATTEMPTS)):
-            node.ports = {each: processes.free_port(self._plain.host) for each in self._schemes}
-            node.launch(self._configuration(node))
-            try:
-                node.wait_ready()
-                return
-            except RigError:
-                # It boots for seconds, in which another program may take a port that was free.
-                if not attempts_left or not re.search("eaddrinuse|already.in.use", node.log()):
-                    raise
+        node.ports = {each: self._registry.reserve_port() for each in self._schemes}
+        node.launch(self._configuration(node))
+        node.wait_ready()
 
     def _configuration(self, node: "RabbitNode") -> str:
         listeners = {
@@ -184,16 +176,27 @@ class RabbitMQ(PrivateBroker):
 
 
 class _Registry:
-    """What the nodes share: a cookie, and an epmd of their own by which they find each other."""
+    """What the nodes share: ports, a cookie, and an epmd by which they find each other."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._port = 0
+        self._reserved: list[socket.socket] = []
+        self._port = self.reserve_port()
         self._process: subprocess.Popen[bytes] | None = None
         cookie = folder / ".erlang.cookie"
         cookie.write_text(secrets.token_hex(32))
         cookie.chmod(0o400)
         (folder / "inetrc").write_text('{host, {127,0,0,1}, ["localhost"]}.\n{lookup, [file]}.\n')
+
+    def reserve_port(self) -> int:
+        """Bound but not listening: the system gives it to nobody else, and a server can take it.
+
+        A node boots for seconds, in which a port that was merely free may be taken.
+        """
+        self._reserved.append(holder := socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        return int(holder.getsockname()[1])
 
     def environment(self) -> dict[str, str]:
         """Ours, without the variables by which the user's own RabbitMQ is set up."""
@@ -211,7 +214,6 @@ class _Registry:
     def start(self) -> None:
         if self._process:
             return
-        self._port = processes.free_port()
         command = ["epmd", "-address", _LOOPBACK, "-port", str(self._port)]
         quiet = subprocess.DEVNULL
         self._process = processes.spawn(command, stdout=quiet, stderr=quiet)
@@ -222,6 +224,11 @@ class _Registry:
         if self._process:
             processes.stop(self._process)
             self._process = None
+
+    def close(self) -> None:
+        self.stop()
+        for holder in self._reserved:
+            holder.close()
 
     def _listens(self) -> bool:
         with socket.socket() as probe:
@@ -234,6 +241,7 @@ class RabbitNode:
     def __init__(self, program: str, registry: _Registry, index: int) -> None:
         self.name = f"mqrig{index}@localhost"
         self.ports: dict[str, int] = {}
+        self._distribution_port = registry.reserve_port()
         self._program = program
         self._registry = registry
         self._folder = registry.folder / f"node{index}"
@@ -305,7 +313,7 @@ class RabbitNode:
     def _environment(self) -> dict[str, str]:
         settings = {
             "NODENAME": self.name,
-            "DIST_PORT": processes.free_port(),
+            "DIST_PORT": self._distribution_port,
             "CONF_ENV_FILE": self._folder / "none",
             "CONFIG_FILE": self._folder / "rabbitmq.conf",
             "CONFIG_FILES": self._folder / "none",

@@ -1,38 +1,115 @@
-"""The rig's own commands, each on a private RabbitMQ that it starts itself."""
+"""Whole rigs, each on a private RabbitMQ that it starts itself."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+from mqrig import processes
+from support.fanin import wait_until
 from support.servers import require_rabbitmq
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.xdist_group("rabbitmq-rigs"), pytest.mark.timeout(900)]
 
 DEVICE_TESTS = Path(__file__).parents[2] / "hil"
+RIG_WITHOUT_ROOT = """
+import os, sys
+from mqrig.brokers.rabbitmq import RabbitMQ
+os.chdir("/")
+if os.getuid() == 0:
+    os.setgid(65534)
+    os.setuid(65534)
+with RabbitMQ() as broker:
+    print(broker.folder, flush=True)
+    sys.stdin.read()
+"""
 
 
-def run(*arguments):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("rigs")
+
+
+@pytest.fixture(scope="module")
+def rigs(folder):
+    """Side by side, since a node spends most of its start waiting."""
     require_rabbitmq()
-    command = [sys.executable, "-m", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
+    measure = "-m mqrig measure --broker rabbitmq --samples 20 --json r.json"
+    hil = "--mqrig-broker=rabbitmq --basetemp inner -p no:cacheprovider --junitxml junit.xml"
+    arguments = {
+        "no root": ["-c", RIG_WITHOUT_ROOT],
+        "measure": measure.split(),
+        "hil": ["-m", "pytest", DEVICE_TESTS, *hil.split()],
+    }
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with ExitStack() as stack:
+        started = {}
+        for name, words in arguments.items():
+            process = processes.spawn([sys.executable, *words], cwd=folder, **pipes)
+            started[name] = stack.enter_context(process)
+            stack.callback(processes.stop, process)
+        yield started
 
 
-def test_measure(tmp_path):
-    run("mqrig", "measure", "--broker", "rabbitmq", "--samples", 20, "--json", tmp_path / "r.json")
-    result = json.loads((tmp_path / "r.json").read_text())
+def finish(process):
+    output = process.communicate()[0].decode()
+    assert process.returncode == 0, output
+
+
+def test_runs_without_root_and_dies_with_a_killed_rig(rigs):
+    rig = rigs["no root"]
+    home = rig.stdout.readline().decode().strip()
+    started = _descendants(rig.pid) | _with_home(home)
+    names = {Path(f"/proc/{pid}/comm").read_text().strip() for pid in started}
+    rig.kill()
+    assert {"beam.smp", "epmd"} <= names
+    wait_until(lambda: not any(map(_alive, started)))
+    shutil.rmtree(home, ignore_errors=True)  # Another rig may be clearing it away too.
+
+
+def test_measure(rigs, folder):
+    finish(rigs["measure"])
+    result = json.loads((folder / "r.json").read_text())
     assert result["broker"]["kind"] == "rabbitmq"
     assert (result["metrics"]["rtt_ms"]["n"], result["metrics"]["rtt_ms"]["lost"]) == (20, 0)
 
 
-def test_the_device_tests_pass(tmp_path):
-    report = tmp_path / "junit.xml"
-    options = ("--basetemp", tmp_path / "inner", "-p", "no:cacheprovider", "--junitxml", report)
-    run("pytest", DEVICE_TESTS, "--mqrig-broker", "rabbitmq", *options)
-    suite = ElementTree.parse(report).find("testsuite")
+def test_the_device_tests_pass(rigs, folder):
+    finish(rigs["hil"])
+    suite = ElementTree.parse(folder / "junit.xml").find("testsuite")
     assert "rabbitmq" in [each.get("value") for each in suite.find("properties")]
     assert suite.get("skipped") == "0"
+
+
+def _descendants(pid):
+    children = {
+        int(child)
+        for file in Path(f"/proc/{pid}/task").glob("*/children")
+        for child in file.read_text().split()
+    }
+    return children.union(*map(_descendants, children))
+
+
+def _with_home(folder):
+    """A daemon leaves its parent, but keeps the HOME that we gave the node."""
+    found = set()
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        try:
+            if f"HOME={folder}\0".encode() in Path(f"/proc/{pid}/environ").read_bytes():
+                found.add(int(pid))
+        except OSError:
+            continue
+    return found
+
+
+def _alive(pid):
+    try:
+        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False

@@ -1,32 +1,15 @@
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+import socket
 
 import pytest
 
-from mqrig import processes
 from mqrig.brokers.features import Feature, examine
 from mqrig.brokers.mosquitto import Mosquitto
-from mqrig.brokers.rabbitmq import RabbitMQ
+from mqrig.brokers.rabbitmq import RabbitMQ, RabbitNode
 from mqrig.client import Client
 from mqrig.errors import RigError, UsageError
 from support.amqp import unique
 from support.fanin import wait_until
 from support.servers import require_rabbitmq
-
-RIG_WITHOUT_ROOT = """
-import os, sys
-from mqrig.brokers.rabbitmq import RabbitMQ
-os.chdir("/")
-if os.getuid() == 0:
-    os.setgid(65534)
-    os.setuid(65534)
-with RabbitMQ() as broker:
-    print(broker.folder, flush=True)
-    sys.stdin.read()
-"""
 
 
 @pytest.mark.parametrize("scheme", ["mqtt", "mqtts"])
@@ -110,42 +93,9 @@ def test_a_failed_start_names_the_cause():
     assert not broker.folder.exists()
 
 
-def test_runs_without_root_and_dies_with_a_killed_rig():
+def test_its_ports_are_held_while_it_boots(monkeypatch):
     require_rabbitmq()
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with processes.spawn([sys.executable, "-c", RIG_WITHOUT_ROOT], **pipes) as rig:
-        folder = rig.stdout.readline().decode().strip()
-        started = _descendants(rig.pid) | _with_home(folder)
-        names = {Path(f"/proc/{pid}/comm").read_text().strip() for pid in started}
-        rig.kill()
-    assert {"beam.smp", "epmd"} <= names
-    wait_until(lambda: not any(map(_alive, started)))
-    shutil.rmtree(folder)
-
-
-def _descendants(pid):
-    children = {
-        int(child)
-        for file in Path(f"/proc/{pid}/task").glob("*/children")
-        for child in file.read_text().split()
-    }
-    return children.union(*map(_descendants, children))
-
-
-def _with_home(folder):
-    """A daemon leaves its parent, but keeps the HOME that we gave the node."""
-    found = set()
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        try:
-            if f"HOME={folder}\0".encode() in Path(f"/proc/{pid}/environ").read_bytes():
-                found.add(int(pid))
-        except OSError:
-            continue
-    return found
-
-
-def _alive(pid):
-    try:
-        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
-    except OSError:
-        return False
+    monkeypatch.setattr(RabbitNode, "launch", lambda *_: None)
+    monkeypatch.setattr(RabbitNode, "wait_ready", lambda *_: None)
+    with RabbitMQ() as broker, socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind(("127.0.0.1", broker.address.port))
