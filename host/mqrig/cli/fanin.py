@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from mqrig.address import BrokerAddress
 from mqrig.brokers.choice import choose_broker
@@ -13,6 +13,7 @@ from mqrig.cli.output import err, out
 from mqrig.errors import CheckFailed
 from mqrig.fanin import wording
 from mqrig.fanin.pipeline import Work
+from mqrig.fanin.scenarios import Account
 from mqrig.fanin.study import Report, Scenario, Study, conduct
 from mqrig.fanin.topics import check_prefix
 from mqrig.fanin.verdicts import Step, Verdict
@@ -90,21 +91,33 @@ def command(
 
         write_fanin_html(report, html)
         err.print(f"Wrote {html}", style="dim", soft_wrap=True)
+    if report.interrupted:
+        raise Exit(130)
     if report.steps and not report.best:
         raise CheckFailed("no rate was sustained; try a lower --rate")
 
 
 def _run(study: Study) -> Report:
+    """Ctrl-C keeps what has been measured."""
     with conduct(study) as (report, results):
-        for result in results:
-            if isinstance(result, Step):
-                _show_step(result, first=not report.steps)
-                report.steps.append(result)
-            else:
-                out.print(f"{result.case.capitalize()}:", style="bold")
-                out.print("\n".join(f"  {line}" for line in wording.account_lines(result)))
-                report.accounts.append(result)
+        try:
+            for result in results:
+                _add(result, report)
+        except KeyboardInterrupt:
+            if not (report.steps or report.accounts):
+                raise
+            report.interrupted = True
     return report
+
+
+def _add(result: Step | Account, report: Report) -> None:
+    if isinstance(result, Step):
+        report.steps.append(result)
+        _show_step(result, first=len(report.steps) == 1)
+    else:
+        report.accounts.append(result)
+        out.print(f"{result.case.capitalize()}:", style="bold")
+        out.print("\n".join(f"  {line}" for line in wording.account_lines(result)))
 
 
 def _show_step(step: Step, first: bool) -> None:

@@ -65,7 +65,8 @@ def command(
     )
     with ingesting(plan) as pipeline, suppress(KeyboardInterrupt):
         _follow(pipeline, math.inf if duration_s is None else duration_s, as_json)
-    (err if as_json else out).print(_summary(pipeline.totals), soft_wrap=True)
+    totals = pipeline.figures().totals  # Raises if the last batch could not be stored.
+    (err if as_json else out).print(_summary(totals), soft_wrap=True)
 
 
 def _broker(url: str | None, settings: Settings) -> BrokerAddress | str:

@@ -25,6 +25,7 @@ from mqrig.fanin.ingest import IngestPlan, ingesting
 from mqrig.fanin.pipeline import Figures
 
 START_TIMEOUT_S = 60
+_SESSION_EXPIRY_S = 2 * 3600  # Outlasts any outage, yet a killed rig leaves no queue for ever.
 _SAMPLE_S = 0.1
 _MARKER_S = 0.1
 
@@ -34,7 +35,9 @@ class Consumer:
 
     def __init__(self, plan: IngestPlan, db: Path) -> None:
         client_id = plan.client_id or f"mqrig-fanin-{secrets.token_hex(4)}"
-        self.plan = dataclasses.replace(plan, db=str(db), client_id=client_id)
+        self.plan = dataclasses.replace(
+            plan, db=str(db), client_id=client_id, session_expiry_s=_SESSION_EXPIRY_S
+        )
         self.samples: list[Figures] = []
         self._failure: MqrigError | None = None
         self._earlier_duplicates = 0

@@ -37,6 +37,7 @@ class IngestPlan:
     queue: str | None = None
     client_id: str | None = None
     persistent: bool = True
+    session_expiry_s: int = Session.expiry_s
     window: int = Session.window
     keepalive_s: int = Session.keepalive_s
     work: Work = field(default_factory=Work)
@@ -92,7 +93,9 @@ def _source(plan: IngestPlan, store: Store, stack: ExitStack) -> Source:
     subscription = topics.subscription(plan.topic_filter, plan.shared)
     topics.check_against_broker(plan.broker, subscription)
     client_id = plan.client_id or _claim_client_id(plan, f"{store}\n{subscription}", stack)
-    session = Session(client_id, plan.persistent, plan.window, plan.keepalive_s)
+    session = Session(
+        client_id, plan.persistent, plan.window, plan.keepalive_s, plan.session_expiry_s
+    )
     return MqttSource(plan.broker, subscription, session)
 
 
@@ -110,6 +113,11 @@ def _claim_client_id(plan: IngestPlan, job: str, stack: ExitStack) -> str:
             stack.enter_context(FileLock(lock_file, blocking=False))
         except Timeout:
             continue
+        except OSError as error:
+            raise UsageError(
+                f"{error.filename}: {error.strerror}; give --client-id, or point XDG_CACHE_HOME"
+                " at a writable folder"
+            ) from None
         return client_id
     raise UsageError("another ingest stores this topic there already; to run several, use --shared")
 

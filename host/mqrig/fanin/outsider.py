@@ -26,12 +26,15 @@ from mqrig.fanin.verdicts import Step
 
 _NO_MATCHING_SUBSCRIBERS = 0x10
 _SUBSCRIBE_TIMEOUT_S = 20.0
+_FIRST_COUNTERS_S = 5  # A broker that has just started has yet to publish them.
 _DRAIN_TIMEOUT_S = 60
 _UPDATES_PER_STEP = 3
 
 
 @contextmanager
-def running(command: str, address: BrokerAddress, topic_filter: str) -> Iterator[None]:
+def running(
+    command: str, address: BrokerAddress, topic_filter: str
+) -> Iterator[subprocess.Popen[bytes]]:
     """Run the user's consumer, without a shell. It learns where to connect from its arguments."""
     facts = {"broker": str(address), "host": address.host, "port": str(address.port)}
     facts["topic"] = topic_filter
@@ -46,14 +49,18 @@ def running(command: str, address: BrokerAddress, topic_filter: str) -> Iterator
     environment = os.environ | {f"MQRIG_{name.upper()}": value for name, value in facts.items()}
     process = processes.spawn(words, env=environment, stdout=subprocess.DEVNULL)
     try:
-        yield
+        yield process
     finally:
         processes.stop(process)
         with suppress(ProcessLookupError):  # Whatever it started itself.
             os.killpg(process.pid, signal.SIGTERM)
 
 
-def await_subscriber(fleet: Fleet, timeout_s: float = _SUBSCRIBE_TIMEOUT_S) -> None:
+def await_subscriber(
+    fleet: Fleet,
+    process: subprocess.Popen[bytes] | None = None,
+    timeout_s: float = _SUBSCRIBE_TIMEOUT_S,
+) -> None:
     """An MQTT 5 PUBACK says when no subscription matched."""
     address, topic, boot = fleet.plan.address, marker_topic(fleet), secrets.token_hex(8)
     answers: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -67,6 +74,10 @@ def await_subscriber(fleet: Fleet, timeout_s: float = _SUBSCRIBE_TIMEOUT_S) -> N
             client.publish(topic, telemetry_payload(now_ms(), 0, boot, seq), qos=1)
             if answers.get(timeout=TIMEOUT_S) != _NO_MATCHING_SUBSCRIBERS:
                 return
+            if process and process.poll():
+                raise UsageError(
+                    f"--consumer: it ended with code {process.returncode}; run it alone to see why"
+                )
             if time.monotonic() > deadline_s:
                 raise UsageError(
                     f"no subscription matches the fleet's topics, such as {topic}; check that"
@@ -87,7 +98,9 @@ class Outsider:
 
     def __init__(self, fleet: Fleet, counters: BrokerCounters) -> None:
         self._fleet, self._counters = fleet, counters
-        fleet.idle(1.5)  # A broker that has just started has yet to publish its counters.
+        deadline_s = time.monotonic() + _FIRST_COUNTERS_S
+        while not counters.updates[-1].values and time.monotonic() < deadline_s:
+            fleet.idle(0.05)
         first = self._fresh()
         self._idle = self._fresh()
         self._period_s = self._idle.time_s - first.time_s

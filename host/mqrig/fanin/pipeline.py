@@ -13,9 +13,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
+
 from mqrig.fanin.readings import Delivery, Malformed, Reading, sort_out
 from mqrig.fanin.store import Store, StoreBusy
-from mqrig.stats import Summary
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ MAX_BACKLOG = 20_000
 MAX_BACKLOG_BYTES = 32 * 1024 * 1024
 _MAX_BATCH = 2000
 _BATCH_WORK_MS = 50
-_LAG_SAMPLES = 5000
+_LAG_SAMPLES = 100_000  # More than a second's, or a stall early in it would go unseen.
 _FINISH_S = 2
 _STOP_TIMEOUT_S = 10
 
@@ -166,7 +167,9 @@ class Pipeline:
             received_per_s=(totals.received - before.received) / elapsed_s,
             done_per_s=(totals.done - before.done) / elapsed_s,
             backlog=totals.received - totals.done + (self._source.broker_backlog or 0),
-            lag_p99_ms=Summary.of(lags_ms).p99,
+            lag_p99_ms=float(np.quantile(lags_ms, 0.99, method="inverted_cdf"))
+            if lags_ms
+            else None,
             busy=(totals.busy_s - before.busy_s) / elapsed_s,
             disconnects=self._source.disconnects,
             totals=totals,

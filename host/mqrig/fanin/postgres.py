@@ -37,6 +37,7 @@ CREATE TABLE telemetry (
 CREATE TABLE malformed (
     received bigint NOT NULL, topic text NOT NULL, reason text NOT NULL, payload bytea NOT NULL
 );
+CREATE INDEX ON malformed USING hash (payload);
 CREATE TABLE mqrig_schema AS SELECT {SCHEMA_VERSION} AS version
 """
 # One statement is one round trip, and a worker that freezes holds no transaction open.
@@ -44,7 +45,12 @@ CREATE TABLE mqrig_schema AS SELECT {SCHEMA_VERSION} AS version
 _WRITE = """
 WITH set_aside AS (
     INSERT INTO malformed (received, topic, reason, payload)
-    SELECT * FROM unnest(%b::bigint[], %b::text[], %b::text[], %b::bytea[])
+    SELECT received, topic, reason, payload
+    FROM unnest(%b::bigint[], %b::text[], %b::text[], %b::bytea[], %b::boolean[])
+        AS new (received, topic, reason, payload, repeat)
+    WHERE NOT (repeat AND EXISTS (
+        SELECT FROM malformed WHERE payload = new.payload AND topic = new.topic
+    ))
 )
 INSERT INTO telemetry (device, boot, seq, ts, up, received, data)
 SELECT * FROM unnest(

@@ -19,6 +19,8 @@ class Delivery(NamedTuple):
     """Unix time in milliseconds."""
     token: Any
     """What the source needs to acknowledge it."""
+    repeat: bool = False
+    """The broker marked it as redelivered or retained, so we may have had it before."""
 
 
 class Reading(NamedTuple):
@@ -37,15 +39,18 @@ class Malformed(NamedTuple):
     topic: str
     reason: str
     payload: bytes
+    repeat: bool = False
+    """Not stored: with it, the message is left out if the very same one is there already."""
 
 
 def sort_out(deliveries: list[Delivery]) -> tuple[list[Reading], list[Malformed]]:
     readings, malformed = [], []
-    for topic, payload, received, _token in deliveries:
+    for topic, payload, received, _token, repeat in deliveries:
         try:
             readings.append(parse(topic, payload, received))
         except ValueError as error:
-            malformed.append(Malformed(received, topic, str(error), payload[:MAX_PAYLOAD_BYTES]))
+            kept = payload[:MAX_PAYLOAD_BYTES]
+            malformed.append(Malformed(received, topic, str(error), kept, repeat))
     return readings, malformed
 
 

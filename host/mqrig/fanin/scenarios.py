@@ -2,7 +2,6 @@
 
 import dataclasses
 import secrets
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from mqrig.fanin.consumer import Consumer, await_subscribed, catch_up
 from mqrig.fanin.fleet import Fleet, Key
 from mqrig.fanin.ingest import IngestPlan
 from mqrig.fanin.steps import check_delivery
+from mqrig.scratch import ScratchFolder
 
 _DRAIN_TIMEOUT_S = 120
 
@@ -130,7 +130,7 @@ def _group(
 @contextmanager
 def _consumers(fleet: Fleet, plans: Sequence[IngestPlan]) -> Iterator[list[Consumer]]:
     """Each has its own file, so that the count shows who got what."""
-    with tempfile.TemporaryDirectory(prefix="mqrig-fanin-") as folder, ExitStack() as stack:
+    with ScratchFolder("fanin") as folder, ExitStack() as stack:
         consumers = [
             stack.enter_context(Consumer(plan, Path(folder, f"{number}.db")))
             for number, plan in enumerate(plans)

@@ -1,18 +1,17 @@
 """Telemetry in a SQLite file, which several processes on one machine may share."""
 
 import sqlite3
+import time
 from pathlib import Path
-
-from filelock import FileLock
 
 from mqrig.errors import MqrigError, RigError, UsageError
 from mqrig.fanin.readings import Malformed, Reading
 from mqrig.fanin.store import SCHEMA_VERSION, Store, StoreBusy
-from mqrig.paths import cache_dir
 
 _APPLICATION_ID = int.from_bytes(b"mqrg")
 _OPEN_WAIT_S = 30
-_WRITE_WAIT_MS = 2000
+_LOCK_WAIT_S = 2.0
+_DISK_ERRORS = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE")
 _SCHEMA = (
     """CREATE TABLE telemetry (
         device TEXT NOT NULL, boot TEXT NOT NULL, seq INTEGER NOT NULL,
@@ -21,26 +20,34 @@ _SCHEMA = (
     """CREATE TABLE malformed (
         received INTEGER NOT NULL, topic TEXT NOT NULL, reason TEXT NOT NULL,
         payload BLOB NOT NULL)""",
+    "CREATE INDEX malformed_starts ON malformed (topic, substr(payload, 1, 200))",
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {SCHEMA_VERSION}",
 )
+_SET_ASIDE = """
+INSERT INTO malformed SELECT :received, :topic, :reason, :payload
+WHERE NOT (:repeat AND EXISTS (
+    SELECT 1 FROM malformed WHERE topic = :topic
+    AND substr(payload, 1, 200) = substr(:payload, 1, 200) AND payload = :payload
+))
+"""
+_INSERT = "INSERT INTO telemetry VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
 
 
 class SqliteStore(Store):
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()  # Also keeps ":memory:" from meaning a store that forgets.
         try:
-            self._db = sqlite3.connect(self._path, _OPEN_WAIT_S, check_same_thread=False)
+            self._db = sqlite3.connect(self._path, _LOCK_WAIT_S, check_same_thread=False)
         except sqlite3.Error:
             raise UsageError(
                 f"{path}: cannot be opened; name a file in a writable folder"
             ) from None
         try:
-            with FileLock(cache_dir() / "sqlite-setup.lock"):  # Going to WAL waits for nobody.
-                self._prepare()
-        except (sqlite3.Error, MqrigError) as error:
+            self._prepare_once_unlocked()
+        except BaseException:
             self._db.close()
-            raise UsageError(f"{path}: {error}; give --db another file") from None
+            raise
 
     def __str__(self) -> str:
         return str(self._path)
@@ -48,22 +55,36 @@ class SqliteStore(Store):
     def write(self, readings: list[Reading], malformed: list[Malformed]) -> int:
         try:
             with self._db:
-                self._db.executemany("INSERT INTO malformed VALUES (?, ?, ?, ?)", malformed)
-                return self._db.executemany(
-                    "INSERT INTO telemetry VALUES (?, ?, ?, ?, ?, ?, ?)"
-                    " ON CONFLICT (device, boot, seq) DO NOTHING",
-                    readings,
-                ).rowcount
+                self._db.executemany(_SET_ASIDE, map(Malformed._asdict, malformed))
+                return self._db.executemany(_INSERT, readings).rowcount
         except sqlite3.Error as error:
-            if error.sqlite_errorname.startswith("SQLITE_BUSY"):
-                raise StoreBusy(f"{self} is locked by another program") from None
-            raise RigError(
-                f"{self}: {error}; start again once that is mended: the broker still has"
-                " what was not stored"
-            ) from None
+            raise self._explain(error) from None
 
     def close(self) -> None:
         self._db.close()
+
+    def _explain(self, error: sqlite3.Error) -> MqrigError:
+        name = error.sqlite_errorname
+        if name.startswith("SQLITE_BUSY"):
+            return StoreBusy(f"{self} is locked by another program")
+        if name.startswith(("SQLITE_NOTADB", "SQLITE_READONLY", "SQLITE_CANTOPEN")):
+            return UsageError(f"{self}: {error}; give --db another file")
+        remedy = "make room on its disk" if name.startswith(_DISK_ERRORS) else "mend that"
+        return RigError(f"{self}: {error}; {remedy} and start again: the broker keeps the rest")
+
+    def _prepare_once_unlocked(self) -> None:
+        """Going to WAL does not wait for a lock by itself."""
+        deadline_s = time.monotonic() + _OPEN_WAIT_S
+        while True:
+            try:
+                return self._prepare()
+            except sqlite3.Error as error:
+                failure = self._explain(error)
+            if not isinstance(failure, StoreBusy):
+                raise failure
+            if time.monotonic() > deadline_s:
+                raise RigError(f"{failure}; end its transaction, or give --db another file")
+            time.sleep(0.05)
 
     def _prepare(self) -> None:
         with self._db:
@@ -72,16 +93,13 @@ class SqliteStore(Store):
                 for statement in _SCHEMA:
                     self._db.execute(statement)
             if self._ask("PRAGMA application_id") != _APPLICATION_ID:
-                raise UsageError("is another program's database")
+                raise UsageError(f"{self} is another program's database; give --db another file")
             if (version := self._ask("PRAGMA user_version")) > SCHEMA_VERSION:
-                raise UsageError(f"has schema version {version}, which needs a newer mqrig")
+                raise UsageError(f"{self} has schema version {version}, which needs a newer mqrig")
         self._db.execute("PRAGMA journal_mode = WAL")
-        self._db.execute(
-            "PRAGMA synchronous = FULL"
-        )  # An acknowledged reading survives power loss.
+        self._db.execute("PRAGMA synchronous = FULL")  # A commit survives a power cut.
         self._db.execute("PRAGMA cache_size = -32768")
         self._db.execute("PRAGMA wal_autocheckpoint = 8192")  # Each device dirties its own page.
-        self._db.execute(f"PRAGMA busy_timeout = {_WRITE_WAIT_MS}")
 
     def _ask(self, query: str) -> int:
         return int(self._db.execute(query).fetchone()[0])

@@ -1,7 +1,6 @@
 """Steps the rate up against a consumer, to find the highest that it sustains."""
 
 import math
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from mqrig.fanin.fleet import Fleet, Key, Sending
 from mqrig.fanin.ingest import IngestPlan
 from mqrig.fanin.pipeline import Figures
 from mqrig.fanin.verdicts import Step, Verdict
+from mqrig.scratch import ScratchFolder
 
 DRAIN_TIMEOUT_S = 5.0
 _FIRST_DELIVERY_TIMEOUT_S = 10.0
@@ -74,7 +74,7 @@ def try_ingest(
 ) -> Step:
     """Each step has a new consumer, session and file, so none inherits another's backlog."""
     with (
-        tempfile.TemporaryDirectory(prefix="mqrig-fanin-") as folder,
+        ScratchFolder("fanin") as folder,
         Consumer(plan, Path(folder, "step.db")) as consumer,
     ):
         check_delivery(fleet, [consumer])

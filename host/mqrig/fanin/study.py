@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 STOCK_QUEUE = 1000
 RUNNING = "running"
-_ROOMY_QUEUE = 200_000  # About 110 MB when full.
+_ROOMY_QUEUE, _ROOMY_QUEUE_BYTES = 200_000, 256 * 1024 * 1024
 _SCENARIO_PER_S = 1000
 
 
@@ -59,6 +59,7 @@ class Report(BaseModel):
     format: int = 1
     broker: dict[str, str]
     conditions: dict[str, str | int | float]
+    interrupted: bool = False
     steps: list[Step] = []
     accounts: list[Account] = []
 
@@ -121,7 +122,8 @@ def _check(study: Study) -> None:
 
 def _queue_limit(study: Study) -> int:
     """Steps need room, or every overload would show as drops and hide its cause."""
-    return study.broker_queue or (_ROOMY_QUEUE if study.scenario is Scenario.STEPS else STOCK_QUEUE)
+    roomy = min(_ROOMY_QUEUE, _ROOMY_QUEUE_BYTES // max(study.payload_bytes, 1))
+    return study.broker_queue or (roomy if study.scenario is Scenario.STEPS else STOCK_QUEUE)
 
 
 def _open_broker(study: Study, stack: ExitStack) -> Broker:
@@ -165,8 +167,10 @@ def _trial(study: Study, fleet: Fleet, plan: IngestPlan) -> Iterator[steps.Trial
         if study.consumer is None:
             yield lambda per_s: steps.try_ingest(fleet, plan, per_s, study.step_s, counters)
             return
+        process = None
         if study.consumer != RUNNING:
-            stack.enter_context(outsider.running(study.consumer, client.address, plan.topic_filter))
-        outsider.await_subscriber(fleet)
+            command = outsider.running(study.consumer, client.address, plan.topic_filter)
+            process = stack.enter_context(command)
+        outsider.await_subscriber(fleet, process)
         judged = outsider.Outsider(fleet, counters)
         yield lambda per_s: judged.try_rate(per_s, study.step_s)

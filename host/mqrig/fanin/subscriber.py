@@ -6,10 +6,12 @@ import queue
 import selectors
 import socket
 import ssl
+import struct
 import threading
 import time
 
 from paho.mqtt.client import convert_connack_rc_to_reason_code
+from paho.mqtt.exception import MQTTException
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
@@ -28,7 +30,12 @@ _READ_BYTES = 128 * 1024  # Over a TLS record, so that none lies half read where
 _TICK_S = 0.25
 _RETRY_S = (0.1, 5.0)
 _VERSION_REFUSALS = (0x01, 0x84)
+_STEADY_S = 10  # A connection that lasted this long is no part of a run of failures.
 _TAKEN_OVER = b"\x8e"
+
+
+class _TakenOver(ConnectionResetError):
+    pass
 
 
 class _VersionRefused(RigError):
@@ -45,7 +52,7 @@ class _Link:
         if context:
             self.socket = context.wrap_socket(self.socket, server_hostname=address.host)
         self.decoder = wire.Decoder(version)
-        self.heard_s = self.pinged_s = time.monotonic()
+        self.opened_s = self.heard_s = self.pinged_s = time.monotonic()
         self.deliveries: list[Delivery] = []
 
     def send(self, packets: bytes) -> None:
@@ -59,21 +66,20 @@ class _Link:
         except (BlockingIOError, ssl.SSLWantReadError):
             return
         if not chunk:
-            taken = self.decoder.control.get(wire.DISCONNECT, b"").startswith(_TAKEN_OVER)
-            raise ConnectionResetError("another client took its id" if taken else "it hung up")
+            raise ConnectionResetError("it hung up")
         self.heard_s = time.monotonic()
         self.deliveries += self.decoder.feed(chunk, time.time_ns() // 1_000_000)
+        if self.decoder.control.get(wire.DISCONNECT, b"").startswith(_TAKEN_OVER):
+            raise _TakenOver("another client took our id")
 
-    def ask(self, request: bytes, answer_kind: int) -> bytes:
+    def ask(self, request: bytes, answer_kind: int) -> None:
+        """Return at the answer, or at a delivery: a session's whole backlog may come first."""
         self.send(request)
         deadline_s = time.monotonic() + TIMEOUT_S
-        while answer_kind not in self.decoder.control:
+        while answer_kind not in self.decoder.control and not self.deliveries:
             if (left_s := deadline_s - time.monotonic()) <= 0:
                 raise TimeoutError
             self.read(left_s)
-        if len(answer := self.decoder.control[answer_kind]) < 2:
-            raise wire.ProtocolError
-        return answer
 
     def say_goodbye(self) -> None:
         """Closing with unread data would send a reset, which can overtake the last PUBACKs."""
@@ -94,6 +100,8 @@ class MqttSource(Source):
         self._keepalive_s = session.keepalive_s
         self._committed: queue.SimpleQueue[list[Delivery]] = queue.SimpleQueue()
         self._stopping = threading.Event()
+        self._retry_s = _RETRY_S[0]
+        self._taken_over = False
 
     def __str__(self) -> str:
         return f"{self._topic_filter} on {self._address} as {self._session.client_id}"
@@ -115,8 +123,7 @@ class MqttSource(Source):
                         self._serve(self._link, pipeline)
                 except OSError as error:
                     if not self._stopping.is_set():
-                        self.disconnects += 1
-                        log.warning("Lost %s: %s", self._address, error.strerror or error)
+                        self._note_loss(error)
                         self._reconnect()
             self._link.socket.close()
 
@@ -148,6 +155,7 @@ class MqttSource(Source):
                         self._bell.recv(4096)
                     else:
                         link.read()
+                self._check_grant(link)
                 self._send_acks(link)
                 self._keep_alive(link, paused)
         self._send_acks(link)
@@ -168,10 +176,24 @@ class MqttSource(Source):
             link.pinged_s = now_s
             link.send(wire.PING)
 
+    def _note_loss(self, error: OSError) -> None:
+        """Two clients with one id would evict each other for ever, and split the readings."""
+        self.disconnects += 1
+        if time.monotonic() - self._link.opened_s > _STEADY_S:
+            self._retry_s, self._taken_over = _RETRY_S[0], False
+        if isinstance(error, _TakenOver):
+            if self._taken_over:
+                raise RigError(
+                    f"another client at {self._address} keeps taking the id"
+                    f" {self._session.client_id}; give each its own --client-id"
+                )
+            self._taken_over = True
+        log.warning("Lost %s: %s", self._address, error.strerror or error)
+
     def _reconnect(self) -> None:
-        wait_s, last_cause = _RETRY_S[0], ""
-        while not self._stopping.wait(wait_s):
-            wait_s = min(2 * wait_s, _RETRY_S[1])
+        last_cause = ""
+        while not self._stopping.wait(self._retry_s):
+            self._retry_s = min(2 * self._retry_s, _RETRY_S[1])
             try:
                 self._link = self._connect()
             except RigError as error:
@@ -190,7 +212,8 @@ class MqttSource(Source):
                 link = _Link(self._address, self._version)
                 on_failure.enter_context(link.socket)
                 self._log_in(link)
-                self._subscribe(link)
+                link.ask(wire.subscribe(self._version, self._topic_filter), wire.SUBACK)
+                self._check_grant(link)
                 on_failure.pop_all()
         except OSError as error:
             raise explain_connect_error(self._address, error) from None
@@ -198,23 +221,33 @@ class MqttSource(Source):
 
     def _log_in(self, link: _Link) -> None:
         try:
-            body = link.ask(wire.connect(self._version, self._session, self._address), wire.CONNACK)
+            link.ask(wire.connect(self._version, self._session, self._address), wire.CONNACK)
         except ConnectionResetError:  # How RabbitMQ before 3.13 answers MQTT 5.
             raise _VersionRefused(explain_no_session(self._address, None)) from None
+        if len(body := link.decoder.control.get(wire.CONNACK, b"")) < 2:
+            raise wire.ProtocolError
         if body[1] in _VERSION_REFUSALS:
             raise _VersionRefused(f"{self._address} speaks neither MQTT 5 nor 3.1.1")
         if body[1]:
             raise explain_no_session(self._address, _reason(body[1]))
         if self._version == wire.MQTT_5:
-            properties, _ = Properties(PacketTypes.CONNACK).unpack(body[2:])  # type: ignore[no-untyped-call]
-            self._keepalive_s = getattr(properties, "ServerKeepAlive", 0) or self._keepalive_s
+            self._keepalive_s = _server_keepalive_s(body[2:]) or self._session.keepalive_s
 
-    def _subscribe(self, link: _Link) -> None:
-        granted = link.ask(wire.subscribe(self._version, self._topic_filter), wire.SUBACK)[-1]
-        if granted >= 0x80:
+    def _check_grant(self, link: _Link) -> None:
+        if not (suback := link.decoder.control.pop(wire.SUBACK, None)):
+            return
+        if suback[-1] >= 0x80:
             raise RigError(f"{self._address} refused {self._topic_filter}; check its access rules")
-        if granted == 0:
+        if suback[-1] == 0:
             log.warning("%s grants only QoS 0, so a stop or a crash loses readings", self._address)
+
+
+def _server_keepalive_s(packed: bytes) -> int:
+    try:
+        properties, _ = Properties(PacketTypes.CONNACK).unpack(packed)  # type: ignore[no-untyped-call]
+    except (MQTTException, LookupError, ValueError, struct.error):
+        raise wire.ProtocolError from None
+    return getattr(properties, "ServerKeepAlive", 0)
 
 
 def _reason(code: int) -> ReasonCode:

@@ -55,6 +55,10 @@ class Step(BaseModel):
     def peak_backlog(self) -> int:
         return max((count for _, count in self.backlog), default=0)
 
+    @property
+    def sink_was_busy(self) -> bool:
+        return self.busy is not None and self.busy > _BUSY
+
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> Verdict:
@@ -76,7 +80,7 @@ class Step(BaseModel):
             shortfall = (last - middle) / (last_s - middle_s) / self.sent_per_s
             if shortfall < _FAR_BEHIND or self.busy is None:
                 return Verdict.LAG_GROWS
-            return Verdict.PROCESSING if self.busy > _BUSY else Verdict.SESSION
+            return Verdict.PROCESSING if self.sink_was_busy else Verdict.SESSION
         return Verdict.LAG_GROWS if self.drain_s is None or self.drain_s > _SLOW_DRAIN_S else None
 
 

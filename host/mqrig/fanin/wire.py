@@ -16,6 +16,7 @@ PING, GOODBYE = b"\xc0\x00", b"\xe0\x00"
 
 _KEEP_BYTES = MAX_PAYLOAD_BYTES + 128 * 1024  # With room for a topic and properties.
 _SESSION_EXPIRY, _RECEIVE_MAXIMUM, _NEVER = 0x11, 0x21, 0xFFFFFFFF
+_QOS_1, _QOS_2, _DUP_OR_RETAIN = 0x02, 0x04, 0x09
 
 
 class ProtocolError(ConnectionError):
@@ -30,6 +31,8 @@ class Session:
     window: int = 1000
     """Unacknowledged messages. Under MQTT 3.1.1 the broker decides."""
     keepalive_s: int = 30
+    expiry_s: int = _NEVER
+    """Of a persistent session, under MQTT 5."""
 
 
 def connect(version: int, session: Session, address: BrokerAddress) -> bytes:
@@ -40,7 +43,7 @@ def connect(version: int, session: Session, address: BrokerAddress) -> bytes:
             flags, payload = flags | 0x40, payload + _text(address.password)
     header = _text("MQTT") + struct.pack(">BBH", version, flags, session.keepalive_s)
     if version == MQTT_5:
-        expiry_s = _NEVER if session.persistent else 0
+        expiry_s = session.expiry_s if session.persistent else 0
         header += _sized(
             struct.pack(">BIBH", _SESSION_EXPIRY, expiry_s, _RECEIVE_MAXIMUM, session.window)
         )
@@ -91,14 +94,17 @@ class Decoder:
     def _delivery(self, first_byte: int, body: bytes, received: int) -> Delivery:
         try:
             topic_end = 2 + (body[0] << 8 | body[1])
-            at = id_end = topic_end + 2 if first_byte & 0x06 else topic_end
+            at = id_end = topic_end + 2 if first_byte & _QOS_1 else topic_end
             if self._has_properties:
                 size, at = _read_size(body, at)
                 at += size
         except IndexError:
             raise ProtocolError from None
+        if id_end > len(body) or first_byte & _QOS_2:  # We never subscribe at QoS 2.
+            raise ProtocolError
         topic = body[2:topic_end].decode(errors="backslashreplace")
-        return Delivery(topic, body[at:], received, (self, body[topic_end:id_end]))
+        token = (self, body[topic_end:id_end])
+        return Delivery(topic, body[at:], received, token, first_byte & _DUP_OR_RETAIN > 0)
 
 
 def _read_size(data: bytes, at: int) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mqrig.fanin.scenarios import Account
 from mqrig.fanin.study import STOCK_QUEUE, Report
-from mqrig.fanin.verdicts import REMEDIES
+from mqrig.fanin.verdicts import REMEDIES, Verdict
 
 _BAR_CHARS = 48
 
@@ -14,13 +14,17 @@ def headline(report: Report) -> str:
         return "No rate was sustained."
     return (
         f"Highest rate sustained: {report.sustained_per_s:,.0f} msg/s, as much as"
-        f" {10 * report.sustained_per_s:,.0f} devices send at one reading every 10 s."
+        f" {10 * round(report.sustained_per_s):,} devices send at one reading every 10 s."
     )
 
 
 def advice(report: Report) -> Iterator[str]:
+    if report.interrupted:
+        yield "The run was interrupted, so steps are missing."
     if limit := report.limit:
         yield f"At {limit.target_per_s:,.0f} msg/s {limit.verdict}. {REMEDIES[limit.verdict]}"
+        if limit.verdict is Verdict.LAG_GROWS and limit.sink_was_busy:
+            yield f"The sink was busy {limit.busy:.0%} of the time. {REMEDIES[Verdict.PROCESSING]}"
     else:
         yield "Every step kept up, so the limit lies higher."
     if "broker_queue" in report.conditions and report.best:

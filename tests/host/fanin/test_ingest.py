@@ -85,7 +85,8 @@ def test_what_could_not_be_committed_is_not_acknowledged(plan, publish):
         assert wait_until(lambda: seqs(plan)) == [0]
 
 
-def test_a_locked_database_is_waited_for(plan, publish, caplog):
+def test_a_locked_database_is_waited_for(plan, publish, caplog, monkeypatch):
+    monkeypatch.setattr("mqrig.fanin.sqlite._LOCK_WAIT_S", 0.05)
     with ingesting(plan) as pipeline:
         with closing(sqlite3.connect(plan.db)) as other:
             other.execute("BEGIN IMMEDIATE")
@@ -167,6 +168,34 @@ def test_members_of_a_group_share_one_file_but_two_loners_may_not(plan, publish)
         pass
 
 
+def test_of_two_with_one_id_the_older_gives_up(plan, prefix):
+    twin = dataclasses.replace(plan, client_id=prefix)
+    with ingesting(twin) as older, ingesting(twin) as newer:
+        with pytest.raises(RigError, match="its own --client-id"):
+            wait_until(lambda: not older.figures())
+        assert newer.figures().disconnects == 1
+
+
+def test_retained_messages_are_stored_once_however_often_we_subscribe(plan, prefix):
+    with Client(plan.broker) as device:
+        device.publish(f"{prefix}/a/telemetry", reading(0), retain=True)
+        device.publish(f"{prefix}/b/telemetry", "nonsense", retain=True)
+        for _ in range(2):
+            with ingesting(dataclasses.replace(plan, persistent=False)) as pipeline:
+                wait_until(lambda pipeline=pipeline: pipeline.totals.done == 2)
+        for name in "ab":
+            device.publish(f"{prefix}/{name}/telemetry", retain=True)
+    assert seqs(plan) == [0]
+    assert query(plan.db, "SELECT payload FROM malformed") == [(b"nonsense",)]
+
+
+def test_without_a_writable_cache_it_asks_for_an_id_and_needs_no_more(mqrig, plan, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null/cache")
+    command = ("ingest", "--broker", plan.broker, "--clean-session", "--duration-s", 0)
+    assert "give --client-id" in mqrig(*command).err
+    assert mqrig(*command, "--client-id", "given").code == 0
+
+
 def test_a_login_is_sent_and_a_wrong_one_is_named(plan):
     with Mosquitto(login=True) as broker:
         with ingesting(dataclasses.replace(plan, broker=broker.address)):
@@ -192,18 +221,7 @@ def test_the_command_shows_figures_and_stops_in_good_order(plan, publish):
             process.send_signal(signal.SIGTERM)
         assert process.stdout.read().endswith(b"stored 1, duplicates 0, malformed 1\n")
     assert process.returncode == 0
-    assert first.split() == [
-        "received/s",
-        "0",
-        "done/s",
-        "0",
-        "backlog",
-        "0",
-        "p99",
-        "lag",
-        "-",
-        "ms",
-    ]
+    assert " ".join(first.split()) == "received/s 0 done/s 0 backlog 0 p99 lag - ms"
 
 
 def test_the_command_prints_json_lines(mqrig, plan):

@@ -1,14 +1,14 @@
 import json
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mqrig.errors import UsageError
-from mqrig.fanin import wire
-from mqrig.fanin.readings import MAX_DEPTH, MAX_PAYLOAD_BYTES, Reading, parse
+from mqrig.errors import RigError, UsageError
+from mqrig.fanin.readings import MAX_DEPTH, MAX_PAYLOAD_BYTES, Malformed, Reading, parse
 from mqrig.fanin.sqlite import SqliteStore
 from support.fanin import query, reading
 
@@ -52,6 +52,7 @@ def test_the_limits_admit_what_they_state():
         (reading(data=float("nan")), "not JSON"),
         (reading(data="\ud800"), "not JSON"),
         (reading(data="x").replace(b'"x"', b"1e999"), "too large"),
+        (reading(data="x").replace(b'"x"', b"9" * 5000), "out of range"),
         (reading(seq=-1), "seq"),
         (reading(seq=True), "seq"),
         (reading(seq=2**63), "seq"),
@@ -69,28 +70,6 @@ def test_the_limits_admit_what_they_state():
 def test_a_malformed_message_is_refused_with_its_reason(payload, reason):
     with pytest.raises(ValueError, match=reason):
         parse(TOPIC, payload, 0)
-
-
-def publish_packet(payload, packet_id):
-    return b"\x32" + wire._sized(wire._text(TOPIC) + packet_id.to_bytes(2) + b"\x00" + payload)
-
-
-@quick
-@given(st.lists(st.binary(max_size=300), max_size=5), st.integers(1, 400))
-def test_packets_are_framed_however_the_stream_is_cut(payloads, piece):
-    stream = b"\xd0\x00".join(publish_packet(each, n + 1) for n, each in enumerate(payloads))
-    decoder = wire.Decoder(wire.MQTT_5)
-    found = [
-        (each.topic, each.payload, int.from_bytes(each.token[1]))
-        for at in range(0, len(stream), piece)
-        for each in decoder.feed(stream[at : at + piece], 0)
-    ]
-    assert found == [(TOPIC, each, n + 1) for n, each in enumerate(payloads)]
-
-
-def test_another_protocol_is_named_as_such():
-    with pytest.raises(wire.ProtocolError, match="not MQTT"):
-        wire.Decoder(wire.MQTT_5).feed(b"HTTP/1.1 400 Bad Request\r\n", 0)
 
 
 def test_the_store_counts_only_new_readings_and_keeps_text_as_text(tmp_path):
@@ -120,3 +99,40 @@ def test_a_database_that_we_do_not_know_is_left_untouched(tmp_path, ours, statem
     with pytest.raises(UsageError, match=reason):
         SqliteStore(db)
     assert db.read_bytes() == before
+
+
+def test_only_a_marked_repeat_of_a_malformed_message_is_left_out(tmp_path):
+    first = Malformed(1, TOPIC, "why", b"x" * 300)
+    repeat = first._replace(repeat=True)
+    others = [repeat._replace(topic="devices/b/telemetry"), repeat._replace(payload=b"x" * 301)]
+    with SqliteStore(tmp_path / "t.db") as store:
+        store.write([], [first])
+        store.write([], [repeat, first, *others])
+    assert query(tmp_path / "t.db", "SELECT count(*) FROM malformed") == [(4,)]
+
+
+def test_a_full_disk_stores_none_of_the_batch_and_says_so(tmp_path):
+    batch = [parse(TOPIC, reading(seq, data="x" * 9000), 0) for seq in range(20)]
+    with SqliteStore(tmp_path / "t.db") as store:
+        store._db.execute("PRAGMA max_page_count = 20")
+        with pytest.raises(RigError, match="make room on its disk"):
+            store.write(batch, [])
+    assert query(tmp_path / "t.db", "SELECT * FROM telemetry") == []
+
+
+def test_members_may_make_one_file_at_the_same_moment(tmp_path):
+    def join(seq):
+        with SqliteStore(tmp_path / f"{seq // 4}.db") as store:
+            return store.write([parse(TOPIC, reading(seq), 0)], [])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(join, range(12))) == 12
+
+
+def test_a_file_that_stays_locked_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("mqrig.fanin.sqlite._OPEN_WAIT_S", 0)
+    monkeypatch.setattr("mqrig.fanin.sqlite._LOCK_WAIT_S", 0)
+    with closing(sqlite3.connect(tmp_path / "t.db")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(RigError, match="locked by another program; end its transaction"):
+            SqliteStore(tmp_path / "t.db")

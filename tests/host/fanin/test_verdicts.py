@@ -3,9 +3,11 @@
 import dataclasses
 import json
 import shlex
+import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -149,6 +151,20 @@ def test_the_climb_closes_in_on_the_limit(capacity, best):
     assert (found and found.target_per_s) == best
 
 
+def test_ctrl_c_keeps_the_steps_so_far_and_a_busy_sink_is_named(mqrig, monkeypatch):
+    def climb(*_):
+        yield made_up_step(500, lambda _: 0)
+        yield made_up_step(1000, lambda s: 50 * s)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(steps, "climb", climb)
+    run = mqrig("fanin", "--devices", 1, "--payload-bytes", 262_144, "--json", "r.json")
+    report = json.loads(Path("r.json").read_text())
+    assert (run.code, report["interrupted"], report["sustained_per_s"]) == (130, True, 500)
+    assert "The sink was busy 100% of the time" in run.out
+    assert report["conditions"]["broker_queue"] == 1024  # 256 MB of such messages.
+
+
 def test_a_filter_that_misses_the_fleet_is_refused_first(mqrig):
     run = mqrig("fanin", "--topic", "devices/telemetry")
     assert run.code == 2
@@ -166,14 +182,27 @@ def test_access_rules_that_deliver_nothing_are_named(monkeypatch):
         run_step(fleet, 10)
 
 
-def test_the_users_consumer_is_judged_by_the_broker(mqrig):
-    ingest = "-m mqrig ingest --broker {broker} --clean-session --window 10 --work-ms 20"
-    options = "--devices 10 --rate 5 --rate 300 --step-s 1 --json r.json"
-    run = mqrig("fanin", "--consumer", f"{shlex.quote(sys.executable)} {ingest}", *options.split())
-    easy, hard = json.loads(Path("r.json").read_text())["steps"]
-    assert run.code == 0
+def test_the_users_consumer_is_judged_by_the_broker(tmp_path):
+    python = shlex.quote(sys.executable)
+
+    def judge(per_s):
+        ingest = f"ingest --broker {{broker}} --db {per_s}.db --window 10 --work-ms 20"
+        options = f"-m mqrig fanin --devices 10 --rate {per_s} --step-s 1 --json {per_s}.json"
+        command = [sys.executable, *options.split(), "--consumer", f"{python} -m mqrig {ingest}"]
+        code = subprocess.run(command, cwd=tmp_path, timeout=170).returncode
+        return code, json.loads((tmp_path / f"{per_s}.json").read_text())["steps"][0]
+
+    with ThreadPoolExecutor() as pool:  # Both mostly wait for the broker's counters.
+        (easy_code, easy), (hard_code, hard) = pool.map(judge, [5, 300])
+    assert (easy_code, hard_code) == (0, 1)
     assert (easy["verdict"], hard["verdict"]) == (Verdict.KEEPING_UP, Verdict.LAG_GROWS)
     assert hard["done_per_s"] < 150
+
+
+def test_a_users_consumer_that_crashes_is_named(mqrig):
+    run = mqrig("fanin", "--devices", 1, "--consumer", "sh -c 'exit 7'")
+    assert run.code == 2
+    assert "ended with code 7" in run.err
 
 
 def test_a_users_consumer_with_the_wrong_filter_is_told_so():

@@ -40,6 +40,15 @@ def test_no_text_from_a_device_fails_a_batch(url):
     assert query(url, "SELECT * FROM malformed") == [(1, r"a/\x00\udc80", r"why\x00", b"\0\xff")]
 
 
+def test_only_a_marked_repeat_of_a_malformed_message_is_left_out(url):
+    first = Malformed(1, "devices/a/telemetry", "why", b"x" * 100_000)
+    repeat = first._replace(repeat=True)
+    with PostgresStore(url) as store:
+        store.write([], [first])
+        store.write([], [repeat, first, repeat._replace(topic="b"), repeat._replace(payload=b"y")])
+    assert query(url, "SELECT count(*) FROM malformed") == [(4,)]
+
+
 def test_workers_start_together_and_race_for_the_same_readings(url):
     def work(direction):
         with PostgresStore(url) as store:

@@ -11,6 +11,7 @@ from mqrig.fanin.amqp.topology import DELIVERY_LIMIT
 from mqrig.fanin.ingest import IngestPlan, ingesting
 from mqrig.fanin.pipeline import Pipeline
 from mqrig.fanin.sqlite import SqliteStore
+from support import fanin
 from support.amqp import (
     channel_to,
     publish_readings,
@@ -95,13 +96,14 @@ def test_comes_back_after_a_lost_connection_and_stores_nothing_twice(rabbitmq, p
     with FaultProxy(rabbitmq.address_for("amqp")) as proxy:
         source = AmqpSource(str(proxy.address), topic_filter=f"{prefix}/+/telemetry")
         with HeldStore(tmp_path / "held.db") as store, Pipeline(source, store) as pipeline:
-            publish_readings(rabbitmq.address, prefix, range(30))
-            wait_until(lambda: pipeline.totals.received == 30)
+            publish_readings(rabbitmq.address, prefix, range(-1, 30))  # -1 is malformed.
+            wait_until(lambda: pipeline.totals.received == 31)
             proxy.reset()
-            wait_until(lambda: pipeline.totals.received == 60)
+            wait_until(lambda: pipeline.totals.received == 62)
             store.released.set()
-            wait_until(lambda: pipeline.totals.done == 60)
+            wait_until(lambda: pipeline.totals.done == 62)
             assert (pipeline.totals.stored, pipeline.figures().disconnects) == (30, 1)
+    assert fanin.query(tmp_path / "held.db", "SELECT count(*) FROM malformed") == [(1,)]
 
 
 def test_makes_its_queue_again_if_it_is_deleted(rabbitmq, plan, prefix):

@@ -77,8 +77,8 @@ class AmqpSource(Source):
     def _on_message(self, channel: Channel, method: Any, _: object, body: bytes) -> None:
         self._running.wait()  # Messages that waited arrive between `open` and `run`.
         topic, received = topic_of(method.routing_key), time.time_ns() // 1_000_000
-        token = (channel, method.delivery_tag)
-        self._pipeline.put([Delivery(topic, body[: MAX_PAYLOAD_BYTES + 1], received, token)])
+        payload, token = body[: MAX_PAYLOAD_BYTES + 1], (channel, method.delivery_tag)
+        self._pipeline.put([Delivery(topic, payload, received, token, method.redelivered)])
 
 
 def _own_queue(topic_filter: str) -> Topology:
