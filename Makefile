@@ -11,7 +11,7 @@ HA_PYTHON ?= python3.14
 lower = $(shell echo $(1) | tr A-Z_ a-z-)
 options = $(foreach name,$(1),$(if $($(name)),--$(2)$(call lower,$(name))="$$$(name)"))
 
-.PHONY: help measure run flash deploy monitor hil fanin test lint bench homeassistant clean
+.PHONY: help measure run flash deploy monitor hil fanin test lint install-check bench homeassistant clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -48,6 +48,9 @@ lint: $(READY) $(STUBS) ## Run ruff and mypy
 	for app in firmware/examples/*/main.py; do \
 		$(BIN)/mypy --config-file mypy-micropython.ini firmware/mqnode $$app || exit; done
 	$(BIN)/mypy --config-file mypy-micropython.ini boards/virtual/standin
+
+install-check: $(READY) ## Install from a wheel and from git as a new user would, and try both
+	.ci/install-check
 
 bench: $(READY) ## Check the speed, memory and accuracy targets; takes a while
 	$(BIN)/pytest tests/bench -o python_files='bench_*.py' --timeout 3600 -s $(ARGS)

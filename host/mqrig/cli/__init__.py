@@ -29,11 +29,15 @@ COMMANDS = (
     "fanin",
     "routes",
 )
+_HELP = """Flash, test and measure MQTT devices.
+
+Example: mqrig measure
+"""
 
 
 def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback(help="Flash, test and measure MQTT devices.")(lambda: None)
+    app.callback(help=_HELP)(lambda: None)
     for name in names:
         command = importlib.import_module(f"mqrig.cli.{name}").command
         if isinstance(command, typer.Typer):
@@ -57,3 +61,5 @@ def main() -> None:
     except MqrigError as error:
         show_error(error)
         sys.exit(error.exit_code)
+    except KeyboardInterrupt:  # While the command was being imported; Typer handles a later one.
+        sys.exit(128 + signal.SIGINT)
