@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from mqnode.node import Node
+    from mqnode.sendqueue import Message
 
 _TICK_MS = const(100)
 _CONNECTING_WAIT_MS = const(2)
@@ -52,6 +53,24 @@ class Loop:
         self._locked = True
         try:
             self._send()
+        finally:
+            self._locked = False
+
+    def publish(self, message: "Message") -> None:
+        """With nothing ahead of it, a message skips the queues; that is most answers."""
+        node = self._node
+        session = node.link.session
+        busy = self._locked or node.queue.waiting or node.reporter.due
+        if busy or not (session and node.link.phase == "online" and session.has_room(message[2])):
+            node.queue.add(message)
+            self.send()
+            return
+        self._locked = True
+        try:
+            node.queue.send(message, session)
+            session.flush()
+        except Exception as error:
+            node.link.fail(error)
         finally:
             self._locked = False
 

@@ -18,7 +18,7 @@ from mqnode.outbox import Outbox
 from mqnode.reporter import Reporter
 from mqnode.router import Router
 from mqnode.schedule import Schedule
-from mqnode.sendqueue import SendQueue
+from mqnode.sendqueue import MAX_BYTES, SendQueue
 from mqnode.settings import load
 from mqnode.uptime import uptime_ms
 from mqnode.watchdog import Watchdog
@@ -143,8 +143,10 @@ class Node:
         self, topic: str | bytes, payload: str | bytes, qos: int = 0, retain: bool = False
     ) -> None:
         checks.check_qos(qos)
-        self.queue.add((checks.topic_name(topic), checks.as_bytes(payload), qos, bool(retain)))
-        self.loop.send()
+        topic, payload = checks.topic_name(topic), checks.as_bytes(payload)
+        if len(payload) > MAX_BYTES:
+            raise ValueError("a payload has at most %d bytes" % MAX_BYTES)
+        self.loop.publish((topic, payload, qos, bool(retain)))
 
     def subscribe(self, filter: str | bytes, handler: "Handler", qos: int = 0) -> None:
         """Call `handler(topic, payload, retained)` for each message. Outlasts reconnects."""

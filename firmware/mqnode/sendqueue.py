@@ -26,8 +26,6 @@ class SendQueue:
         return len(self.waiting) + len(self._flying)
 
     def add(self, message: "Message") -> None:
-        if len(message[1]) > MAX_BYTES:
-            raise ValueError("a payload has at most %d bytes" % MAX_BYTES)
         self._bytes += _size(message)
         while self._bytes > MAX_BYTES and self.waiting:
             self.drop_oldest("the publish queue is full")
@@ -37,15 +35,17 @@ class SendQueue:
         if not (self.waiting and session.has_room(self.waiting[0][2])):
             return False
         message = self.waiting.pop(0)
+        self._bytes -= _size(message)
+        self.send(message, session)
+        return True
+
+    def send(self, message: "Message", session: "Session") -> None:
         if message[2]:
+            self._bytes += _size(message)
             self._flying.append(message)
             session.publish(message[0], message[1], 1, message[3], (self._on_puback, message))
         else:
-            self._bytes -= _size(message)
             session.publish(message[0], message[1], 0, message[3])
-        if not self.waiting:  # Often an answer, which should not wait for the other queues.
-            session.flush()
-        return True
 
     def rewind(self) -> None:
         """The connection ended: what was in flight goes first on the next."""

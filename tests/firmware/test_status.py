@@ -17,6 +17,20 @@ def test_a_late_will_does_not_leave_a_live_node_offline(field):
     assert len(field.proxy.connections) == 1
 
 
+def test_publishes_keep_their_order_whether_or_not_they_had_to_queue(field):
+    field.start("""
+        @node.command("burst")
+        def burst(payload):
+            for number in range(60):
+                node.publish("numbers/" + node.id, str(number), number % 2)
+
+        node.run()
+    """).wait_status("online")
+    numbers = field.client.subscribe(f"numbers/{field.id}", qos=0)  # At QoS 1 the broker reorders.
+    field.client.publish(field.topic("set/burst"), "now")
+    assert [numbers.wait().json() for _ in range(60)] == list(range(60))
+
+
 def test_stop_delivers_everything_says_offline_once_and_ends_run(field):
     field.start("""
         @node.command("stop")
