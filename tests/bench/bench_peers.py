@@ -5,6 +5,7 @@ rounds, with its quartiles in brackets; ratios are taken within a round.
 """
 
 import contextlib
+import itertools
 import statistics
 
 import pytest
@@ -35,6 +36,7 @@ from support.prober import Prober, median_round_trips_us
 UMQTTS = [UMQTT, UMQTT_NODELAY]
 CHUMICROS = [CHUMICRO_DEFAULT, CHUMICRO_NODELAY]
 EVERYONE = [MQNODE, MQNODE_1MS, MQNODE_SPINNING, *UMQTTS, *CHUMICROS, CHUMICRO_SPINNING]
+BUILDS = (64, 32)
 DEFAULT_APPS = {
     MQNODE: paths.DEFAULT_APP,
     CHUMICRO_DEFAULT: PROGRAMS / "apps/chumicro.py",
@@ -63,11 +65,11 @@ def round_trips(request, arena, address):
                 )
             for prober in probers:
                 prober.wait_for_echo()
-            return median_round_trips_us(probers, 80)
+            return median_round_trips_us(probers, 50)
 
     # One that never waits would take a core from the others, so it runs alone.
     waiting = (FLOOR, *(each for each in EVERYONE if not each.spin))
-    rounds = interleave([waiting, (MQNODE_SPINNING,), (CHUMICRO_SPINNING,)], 9, medians_us)
+    rounds = interleave([waiting, (MQNODE_SPINNING,), (CHUMICRO_SPINNING,)], 15, medians_us)
     figures = {
         each: [medians[position] for medians in rounds[group]]
         for group in rounds
@@ -109,26 +111,33 @@ def test_throughput(arena, address, added_ms, rounds, duration_ms):
     assert to_chumicro >= (0.98 if added_ms else 1)
 
 
-@pytest.mark.parametrize("bits", [64, 32])
-def test_heap_after_connect(arena, address, bits):
-    """mqnode runs as deployed: with its launcher, Wi-Fi, a time server and umqtt on the heap."""
-    with TimeServer() as clock, Client(address) as client:
+@pytest.fixture(scope="module")
+def held_bytes(arena, address):
+    """Each app has connected, sent a reading and answered a command.
+
+    mqnode runs as deployed: with its launcher, Wi-Fi, a time server and umqtt on the heap.
+    """
+    with contextlib.ExitStack() as stack:
+        clock, client = stack.enter_context(TimeServer()), stack.enter_context(Client(address))
         deployed = {"wifi": {"ssid": "bench"}, "time": {"server": clock.address}}
+        nodes = {}
+        for bits, (contender, app) in itertools.product(BUILDS, DEFAULT_APPS.items()):
+            inbox = client.subscribe("devices/#")
+            job = arena.start("weigh.py", contender, address, bits, changes=deployed, app=str(app))
+            nodes[bits, contender] = node = stack.enter_context(job)
+            inbox.wait(lambda message, node=node: message.topic == f"devices/{node.id}/telemetry")
+            client.publish(f"devices/{node.id}/set/label", "bench")
+            inbox.wait(lambda message, node=node: message.topic == f"devices/{node.id}/state/label")
+        return {key: read_result(node) for key, node in nodes.items()}
 
-        def held_bytes(contender):
-            inbox, app = client.subscribe("devices/#"), str(DEFAULT_APPS[contender])
-            with arena.start("weigh.py", contender, address, bits, None, deployed, app=app) as node:
-                base = f"devices/{node.id}/"
-                inbox.wait(lambda message: message.topic == base + "telemetry")
-                client.publish(base + "set/label", "bench")
-                inbox.wait(lambda message: message.topic == base + "state/label")
-                node.stdin.write(b"\n")
-                node.stdin.flush()
-                return read_result(node)
 
-        figures = interleave(list(DEFAULT_APPS), 3, held_bytes)
-    show(f"Heap that the default app holds, {bits}-bit build, bytes", figures, CHUMICRO_DEFAULT)
-    assert ratio_to_best(figures, MQNODE, [CHUMICRO_DEFAULT], min) <= 0.5
+@pytest.mark.parametrize("bits", BUILDS)
+def test_heap_after_connect(held_bytes, bits):
+    print(f"\nHeap that the default app holds, {bits}-bit build, in bytes")
+    for contender in DEFAULT_APPS:
+        ratio = held_bytes[bits, contender] / held_bytes[bits, CHUMICRO_DEFAULT]
+        print(f"  {contender.name:<28}{held_bytes[bits, contender]:<10,}{ratio:.2f} x chumicro")
+    assert held_bytes[bits, MQNODE] / held_bytes[bits, CHUMICRO_DEFAULT] <= 0.5
 
 
 def test_allocation(arena, address):

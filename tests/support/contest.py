@@ -81,7 +81,6 @@ class Arena:
                 [*interpreter, "-X", heap, str(PROGRAMS / program)],
                 env={"MICROPYPATH": f"{flash}:{self._library}"},
                 cwd=flash,
-                stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
             ) as process:

@@ -1,28 +1,32 @@
-"""Runs an app, and prints the heap that it holds when a line comes on stdin."""
+"""Runs an app, and prints the heap that it holds when it takes its second reading."""
 
-import _thread
-import gc
+import gc as real_gc
 import json
 import sys
+from time import ticks_diff, ticks_ms
 
 import machine  # noqa: F401
 import network  # noqa: F401
 
 
-def held_bytes():
-    gc.collect()
-    return gc.mem_alloc()
+class Scales:
+    """Stands for `gc`, which each app asks for its reading."""
 
+    collect, threshold = real_gc.collect, real_gc.threshold
 
-def report():
-    sys.stdin.readline()
-    print("result", held_bytes() - before)
+    @staticmethod
+    def mem_free():
+        if ticks_diff(ticks_ms(), started) > 9000:
+            real_gc.collect()
+            print("result", real_gc.mem_alloc() - before)
+        return real_gc.mem_free()
 
 
 with open("job.json") as file:
     job = json.load(file)
-_thread.start_new_thread(report, ())
-before = held_bytes()
+sys.modules["gc"], started = Scales, ticks_ms()
+real_gc.collect()
+before = real_gc.mem_alloc()
 if job["client"] == "mqnode":
     from mqnode.launch import launch
 
