@@ -33,10 +33,20 @@ def mode(path: str) -> int:
         return 0
 
 
+def is_folder(path: str) -> bool:
+    return bool(mode(path) & 0x4000)
+
+
+def mounts() -> list[str]:
+    root = os.statvfs("/")[:3]
+    tops = ["/" + name for name in os.listdir("/")]
+    return [top for top in tops if is_folder(top) and os.statvfs(top)[:3] != root]
+
+
 def walk(path: str) -> "Iterator[str]":
-    if not mode(path) & 0x4000:
+    if not is_folder(path):
         yield path
-    elif os.statvfs(path)[:3] == os.statvfs(".")[:3]:  # Not an SD card.
+    else:
         for name in os.listdir(path):
             yield from walk(path + "/" + name)
 
@@ -45,6 +55,8 @@ def pieces(path: str) -> "Iterator[bytes]":
     with open(path, "rb") as file:
         while piece := file.read(1024):
             yield piece
+            if file.tell() % 32768 == 0:  # A large file outlasts the host's patience.
+                say(None)
 
 
 def digest(path: str) -> str:
@@ -98,6 +110,8 @@ def survey() -> None:
             "machine": getattr(sys.implementation, "_machine", sys.platform),
             "build": getattr(sys.implementation, "_build", ""),
             "image_header": image_header(),
+            "mpy_version": getattr(sys.implementation, "_mpy", 0) & 0xFF,
+            "mounts": mounts(),
             "block_bytes": block,
             "free_bytes": block * free,
             "in_use": in_use(),
@@ -108,7 +122,10 @@ def survey() -> None:
 
 
 def dump(*names: str) -> None:
-    for top in names or os.listdir():
+    if not names:
+        os.chdir("/")  # boot.py may have gone elsewhere.
+    others = mounts()
+    for top in names or [name for name in os.listdir() if "/" + name not in others]:
         for path in walk(top):
             say([path, digest(path)])
             for piece in pieces(path):
@@ -145,7 +162,7 @@ def copy(source: str, path: str) -> None:
 
 
 def remove(path: str) -> None:
-    if mode(path) & 0x4000:
+    if is_folder(path):
         for name in os.listdir(path):
             remove(path + "/" + name)
         os.rmdir(path)
@@ -161,8 +178,14 @@ def prune(keep: list[str]) -> None:
             remove(folder)
 
 
+def forget_last_run() -> None:
+    """RTC memory outlives a reset, and holds the node's clock and its last crash."""
+    machine.RTC().memory(b"")
+
+
 def lend() -> None:
     if not is_on_loan():
+        forget_last_run()
         remove(OWN_MAIN)
         if mode(MAIN):
             copy(MAIN, OWN_MAIN)
@@ -170,6 +193,7 @@ def lend() -> None:
 
 def give_back() -> None:
     if is_on_loan():  # Otherwise main.py is the user's already, perhaps a newer one.
+        forget_last_run()
         if mode(OWN_MAIN):
             os.rename(OWN_MAIN, MAIN)
         else:

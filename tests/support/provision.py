@@ -49,14 +49,14 @@ class Desk(ExitStack):
         board.restore_power()
         return board
 
-    def rom(self, chip="ESP32-C3", board=None):
+    def rom(self, chip="ESP32-C3", board=None, **options):
         """Blank, or running `board`. After it is flashed it runs an emptied `board`."""
-        rom = self.enter_context(closing(RomBoard(chip)))
+        rom = self.enter_context(closing(RomBoard(chip, **options)))
 
         def boot():
             board.cut_power()
-            shutil.rmtree(board.flash)
-            board.flash.mkdir()
+            for entry in board.flash.iterdir():  # The folder itself carries a lock.
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
             board.restore_power()
             rom.running = board.port
 

@@ -15,7 +15,7 @@ from esptool.targets import CHIP_DEFS
 FLASH_BYTES = 4 * 1024 * 1024
 ERASED = b"\xff"
 _SYNC_START = b"\xc0\x00\x08\x24\x00"
-_JEDEC_ID_OF_4_MB = 0x1640EF
+_JEDEC_IDS = {2: 0x1540EF, 4: 0x1640EF}  # By size in MB.
 
 
 def make_image(chip_id, payload=b"firmware" * 700):
@@ -39,7 +39,7 @@ class RomBoard:
     `on_written` is called when esptool hangs up after writing.
     """
 
-    def __init__(self, chip, mac="24d7eb000001"):
+    def __init__(self, chip, mac="24d7eb000001", flash_mb=4):
         self.flash = bytearray(ERASED * FLASH_BYTES)
         self.running = None
         self.on_written = lambda: None
@@ -47,7 +47,7 @@ class RomBoard:
         self.connections = 0
         self.erases = 0
         self._chip = CHIP_DEFS[chip.lower().replace("-", "")]
-        self._registers = self._initial_registers(bytes.fromhex(mac))
+        self._registers = self._initial_registers(bytes.fromhex(mac), flash_mb)
         self._server = socket.create_server(("127.0.0.1", 0))
         self.port = f"socket://127.0.0.1:{self._server.getsockname()[1]}"
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -58,13 +58,13 @@ class RomBoard:
         self._thread.join(10)
         self._server.close()
 
-    def _initial_registers(self, mac):
+    def _initial_registers(self, mac, flash_mb):
         chip = self._chip
         low = chip.EFUSE_RD_REG_BASE + 4 if chip.CHIP_NAME == "ESP32" else chip.MAC_EFUSE_REG
         return {
             chip.CHIP_DETECT_MAGIC_REG_ADDR: chip.MAGIC_VALUE or 0,
             chip.UART_CLKDIV_REG: 40_000_000 // 115200,
-            chip.SPI_REG_BASE + chip.SPI_W0_OFFS: _JEDEC_ID_OF_4_MB,
+            chip.SPI_REG_BASE + chip.SPI_W0_OFFS: _JEDEC_IDS[flash_mb],
             low: int.from_bytes(mac[2:]),
             low + 4: int.from_bytes(mac[:2]),
         }

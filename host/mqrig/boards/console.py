@@ -10,14 +10,12 @@ from typing import Self
 import serial
 
 from mqrig.boards.log import BoardLog
-from mqrig.boards.ports import explain_open_error
+from mqrig.boards.ports import BAUD, explain_open_error, open_port
 from mqrig.errors import RigError
 
 logger = logging.getLogger(__name__)
 
-BAUD = 115_200
 _READ_TIMEOUT_S = 0.1
-_WRITE_TIMEOUT_S = 5
 _RETRY_S = 0.1
 # A prompt, or the last words of a board that hangs, get no line end.
 _UNFINISHED_LINE_S = 1
@@ -96,15 +94,7 @@ class Console:
         self.close()
 
     def _connect(self, port: str) -> serial.Serial:
-        # RTS without DTR resets an ESP32. pyserial's default asserts both, so leave them alone.
-        return serial.serial_for_url(
-            port,
-            baudrate=self._baud,
-            timeout=_READ_TIMEOUT_S,
-            # pyserial's RFC 2217 client refuses a write timeout.
-            write_timeout=None if port.startswith("rfc2217:") else _WRITE_TIMEOUT_S,
-            exclusive=True,
-        )
+        return open_port(port, _READ_TIMEOUT_S, self._baud)
 
     def _read(self) -> None:
         while connection := self._serial or self._await_port():

@@ -5,11 +5,13 @@ import hashlib
 import os
 import re
 import sys
+import termios
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import serial
 from filelock import FileLock, Timeout
 from serial.tools import list_ports
 from serial.tools.list_ports_common import ListPortInfo
@@ -17,18 +19,28 @@ from serial.tools.list_ports_common import ListPortInfo
 from mqrig.errors import MqrigError, RigError, UsageError
 from mqrig.paths import cache_dir
 
-ESPRESSIF_VENDOR = 0x303A
-_SERIAL_JTAG_PRODUCT = 0x1001
-# Espressif's own USB, and the bridges on development boards: CP210x, CH34x, FTDI and PL2303.
-_VENDORS = {ESPRESSIF_VENDOR, 0x10C4, 0x1A86, 0x0403, 0x067B}
+BAUD = 115_200
+_ESPRESSIF_VENDOR = 0x303A
+_SERIAL_JTAG = (_ESPRESSIF_VENDOR, 0x1001)
+_BRIDGE_VENDORS = {0x10C4, 0x1A86, 0x0403, 0x067B}  # CP210x, CH34x, FTDI and PL2303.
+_VENDORS = {_ESPRESSIF_VENDOR, *_BRIDGE_VENDORS}
+_WRITE_TIMEOUT_S = 5
 _NO_PORT = (
     "no board found on USB; plug it in with a data cable (many only charge), or name its port"
     " with --port (PORT= for make)"
 )
 
 
+class PortGone(RigError):
+    """The port is not there, or went away while it was in use."""
+
+
 def usb_ports() -> list[ListPortInfo]:
-    return sorted(port for port in list_ports.comports() if port.vid is not None)
+    for _ in range(3):
+        with suppress(TypeError):  # pyserial trips over a device that leaves while it reads sysfs.
+            return sorted(port for port in list_ports.comports() if port.vid is not None)
+        time.sleep(0.05)
+    return []
 
 
 def find_ports() -> list[str]:
@@ -58,7 +70,7 @@ def is_emulated(port: str) -> bool:
 def is_native_usb(port: str) -> bool:
     """Whether the chip itself is the USB device, so that a reset can take the port away."""
     usb = _usb_port(port)
-    return usb is not None and usb.vid == ESPRESSIF_VENDOR
+    return usb is not None and usb.vid not in _BRIDGE_VENDORS
 
 
 def has_reset_line(port: str) -> bool:
@@ -66,7 +78,7 @@ def has_reset_line(port: str) -> bool:
     usb = _usb_port(port)
     if usb is None:
         return port.startswith("rfc2217://")
-    return usb.vid != ESPRESSIF_VENDOR or usb.pid == _SERIAL_JTAG_PRODUCT
+    return usb.vid in _BRIDGE_VENDORS or (usb.vid, usb.pid) == _SERIAL_JTAG
 
 
 def follow(port: str, patience_s: float = 10) -> Callable[[], str]:
@@ -75,14 +87,14 @@ def follow(port: str, patience_s: float = 10) -> Callable[[], str]:
     A chip with its own USB returns from a reset as a new device, perhaps under a new name.
     """
     usb = _usb_port(port)
-    if usb is None or usb.vid != ESPRESSIF_VENDOR or not usb.location:
+    if usb is None or usb.vid in _BRIDGE_VENDORS or not usb.location:
         return lambda: port
     socket = usb.location.partition(":")[0]
 
     def current() -> str:
         deadline = time.monotonic() + patience_s
         while time.monotonic() < deadline:
-            for each in usb_ports():
+            for each in sorted(usb_ports(), key=lambda each: each.device != usb.device):
                 is_ours = (each.location or "").partition(":")[0] == socket
                 if is_ours and os.access(each.device, os.W_OK):  # udev grants access a bit later.
                     return each.device
@@ -92,13 +104,25 @@ def follow(port: str, patience_s: float = 10) -> Callable[[], str]:
     return current
 
 
+def open_port(port: str, read_timeout_s: float, baud: int = BAUD) -> serial.Serial:
+    """RTS without DTR resets an ESP32. pyserial's default asserts both, so this does not."""
+    # pyserial's RFC 2217 client refuses a write timeout.
+    write_timeout_s = None if port.startswith("rfc2217:") else _WRITE_TIMEOUT_S
+    try:
+        return serial.serial_for_url(
+            port, baud, timeout=read_timeout_s, write_timeout=write_timeout_s, exclusive=True
+        )
+    except termios.error as error:  # It is no OSError, and pyserial lets it through.
+        raise OSError(*error.args) from None
+
+
 def explain_open_error(port: str, error: OSError | ValueError) -> MqrigError:
-    """For what pyserial raises when it opens a port."""
+    """For what `open_port` raises."""
     if isinstance(error, ValueError):
         return UsageError(f"{port} is not a port ({error}); give a device or a pyserial URL")
     if error.errno == errno.ENOENT:
-        remedy = f"these exist:{_listing()}" if usb_ports() else "is the board plugged in?"
-        return RigError(f"there is no port {port}; {remedy}")
+        remedy = f"these exist:{_listing()}" if usb_ports() else "is it plugged in, and awake?"
+        return PortGone(f"there is no port {port}; {remedy}")
     if error.errno in (errno.EACCES, errno.EPERM):
         return RigError(
             f"no permission to open {port}; run `sudo usermod -aG {_group(port)} $USER`,"
@@ -108,9 +132,9 @@ def explain_open_error(port: str, error: OSError | ValueError) -> MqrigError:
         return RigError(f"{port} is busy; close the serial monitor or editor that has it open")
     if "://" in port:
         return RigError(f"cannot reach {port} ({error.__context__ or error}); is its server up?")
-    if not Path(port).is_char_device() or "configure port" in str(error):
+    if error.errno == errno.EISDIR or f"configure port: ({errno.ENOTTY}," in str(error):
         return UsageError(f"{port} is not a serial port; boards have names like /dev/ttyUSB0")
-    return RigError(f"cannot open {port} ({error}); unplug the board and plug it in again")
+    return PortGone(f"cannot open {port} ({error}); unplug the board and plug it in again")
 
 
 @contextmanager

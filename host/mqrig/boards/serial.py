@@ -18,8 +18,8 @@ from mqrig.boards.reach import VARIABLE, HostAddress, find_host_address, given_h
 from mqrig.deploy import remote
 from mqrig.deploy.bundle import Bundle, Deployment, build_bundle
 from mqrig.deploy.checks import NO_WIFI, check_broker, check_network, has_wifi
-from mqrig.deploy.confirm import RESET_KEYS, restart
-from mqrig.deploy.halt import halt, held_in_reset
+from mqrig.deploy.confirm import restart
+from mqrig.deploy.halt import RESET_KEYS, halt, held_in_reset
 from mqrig.deploy.install import give_back, install, take_stock
 from mqrig.errors import MqrigError, UsageError
 from mqrig.settings import Settings
@@ -45,20 +45,19 @@ class SerialBoard(Board):
         self._power_cut = ExitStack()
         with ExitStack() as stack:
             stack.enter_context(ports.lock_port(port))
-            halt(port)
+            halt(self._present_port)
             stack.callback(self._hand_back)
-            self._survey = take_stock(port)
+            self._survey = take_stock(self._present_port())
             self._address = given or self._find_address(settings)
             self._stack = stack.pop_all()
 
     def describe(self) -> dict[str, str]:
-        survey = self._survey
-        where = {"port": self.port, "mac": survey.mac}
         return {
             "kind": self.kind,
-            "chip": survey.machine,
-            "micropython": survey.micropython,
-            **where,
+            "chip": self._survey.machine,
+            "micropython": self._survey.micropython,
+            "port": self.port,
+            "mac": self._survey.mac,
         }
 
     def host_address(self) -> str:
@@ -109,38 +108,39 @@ class SerialBoard(Board):
 
     def _find_address(self, settings: Settings) -> HostAddress:
         assert settings.wifi is not None
-        return find_host_address(self.port, settings.wifi)
+        return find_host_address(self._present_port(), settings.wifi)
 
     @contextmanager
     def _halted(self) -> Iterator[str]:
         self.restore_power()
         with self._console.released():
-            port = self._console.port = self._present_port()
-            halt(port)
-            yield port
+            halt(self._present_port)
+            self._console.port = self._present_port()
+            yield self._console.port
 
     def _hand_back(self) -> None:
         self.restore_power()
         self._console.close()
-        port = self._present_port()
         try:
             if self._on_loan:
-                halt(port)
-                give_back(port)
+                halt(self._present_port)
+                give_back(self._present_port())
                 ports.state_file(self.port, "loan").unlink(missing_ok=True)
         except MqrigError as error:
             logger.warning("The test app is still on the board (%s)", error)
             logger.warning("The next mqrig command on that board restores its own")
-        restart(port)
+        finally:
+            restart(self._present_port())
 
 
 def restore_if_on_loan(port: str) -> None:
     """Undo a killed test run. Leaves the board alone unless this computer knows of one."""
     if ports.state_file(port, "loan").exists() and not ports.is_locked(port):
+        present_port = ports.follow(port)
         try:
             with ports.lock_port(port), ExitStack() as afterwards:
-                halt(port)
-                afterwards.callback(restart, port)
-                take_stock(port)
+                halt(present_port)
+                afterwards.callback(restart, present_port())
+                take_stock(present_port())
         except MqrigError as error:
             logger.warning("A test run may have left its app on the board: %s", error)

@@ -11,7 +11,6 @@ from rich.text import Text
 from typer import Option
 
 from mqrig.boards import ports
-from mqrig.boards.console import BAUD
 from mqrig.cli import target
 from mqrig.cli.options import BrokerUrl, Config, Port
 from mqrig.cli.output import LEVEL_STYLES, out
@@ -35,7 +34,7 @@ def command(
     log: Annotated[
         Path | None, Option(metavar="FILE", help="Also append every line to this file.")
     ] = None,
-    baud: Annotated[int, Option(min=300, max=5_000_000, help="The port's speed.")] = BAUD,
+    baud: Annotated[int, Option(min=300, max=5_000_000, help="The port's speed.")] = ports.BAUD,
     wait: Annotated[bool, Option("--wait", help="Wait for --port if it is not there.")] = False,
     device: Annotated[
         str | None, Option(metavar="ID", help="Follow this node's warnings over MQTT instead.")

@@ -14,11 +14,11 @@ from mqrig.boards.log import BoardLog, LogLine
 from mqrig.boards.reach import given_host_address
 from mqrig.client import Client, Inbox
 from mqrig.deploy.bundle import Deployment
+from mqrig.deploy.halt import RESET_KEYS
 from mqrig.errors import CheckFailed, MqrigError, RigError
 
 log = logging.getLogger(__name__)
 
-RESET_KEYS = b"\r\x03\r\x01import machine;machine.reset()\x04"
 MESSAGE_S = 10.0
 """How long after the board says that it is online its message may still come."""
 RETRYING_S = 10.0
@@ -51,7 +51,14 @@ def restart_and_confirm(port: str, deployment: Deployment, node_id: str, timeout
         return "restarted"
     topic = f"{deployment.settings.prefix}/{node_id}/status"
     with ExitStack() as stack:
-        inbox = _listen(stack, port, deployment.broker, topic)
+        try:
+            inbox = _listen(stack, port, deployment.broker, topic)
+        except BaseException:
+            restart(port)
+            raise
+        if not inbox and deployment.settings.loop.log_level in ("warn", "error"):
+            restart(port)
+            return "restarted; its log_level hides whether it is online"
         console = stack.enter_context(Console(port, find_again=ports.follow(port, patience_s=0.1)))
         console.log.follow(partial(_relay, port))
         console.write(RESET_KEYS)
@@ -131,8 +138,11 @@ def _explain(lines: list[LogLine], timeout_s: float) -> MqrigError:
     tail = "".join(f"\n  {line.text}" for line in lines[-_LINES_SHOWN:] if line.text)
     if any("brownout" in line.text.lower() for line in lines):
         return CheckFailed(f"{done} its power fails (brownout); use a better cable or supply")
+    if any('File "boot.py"' in line.text for line in lines):
+        return CheckFailed(f"{done} its own boot.py fails, so no app starts. It said:{tail}")
     if any(line.text.startswith(_REPL_BANNER) for line in lines):
         return CheckFailed(f"{done} the app ended; does it call node.run()? It said:{tail}")
     if tail:
-        return CheckFailed(f"{done} it was not online in {timeout_s:g} s. It said:{tail}")
+        doubt = "." if any(line.level for line in lines) else "; does its own boot.py end?"
+        return CheckFailed(f"{done} it was not online in {timeout_s:g} s{doubt} It said:{tail}")
     return RigError(f"{done} it is silent since its reset; press RESET and run `mqrig monitor`")

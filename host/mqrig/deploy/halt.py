@@ -2,9 +2,10 @@
 
 import errno
 import re
+import termios
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 
 import serial
 
@@ -13,28 +14,42 @@ from mqrig.errors import RigError
 
 ORDERLY_STOP_S = 4.0
 PATIENCE_S = 6.0
+FIRST_BOOT_S = 30.0
+BUSY_S = 2.0
+"""For a monitor to notice the lock and let go."""
 
+_KNOCK = b"\r\x03\r\x01"
+RESET_KEYS = _KNOCK + b"import machine;machine.reset()\x04"
 _RAW_PROMPT = rb"raw REPL; CTRL-B to exit\r\n>"
 _ROM_WITHOUT_APP = rb"invalid header|waiting for download|flash read err"
 # An app's watchdog survives Ctrl-C and cannot be stopped, only lengthened.
 _LENGTHEN_WATCHDOG = b"import machine;machine.WDT(timeout=60000).feed()\x04"
+_RETURNS = 4
 
 
 class NoMicroPython(RigError):
     """The port opens, but no REPL answers on it."""
 
 
-def halt(port: str, just_flashed: bool = False) -> None:
-    """Stop the app, and leave a fresh interpreter at the raw prompt."""
-    with closing(_Line(port)) as line:
+def halt(current_port: Callable[[], str], just_flashed: bool = False) -> None:
+    """Stop the app, and leave a fresh interpreter at the raw prompt.
+
+    A chip's own USB goes away under us when MicroPython takes it over from the ROM, and again and
+    again when there is nothing to boot.
+    """
+    for _ in range(_RETURNS):
+        port = current_port()
+        may_return = ports.is_native_usb(port)
         try:
-            if just_flashed:
-                line.await_first_boot()
-            else:
-                line.interrupt()
-            line.freshen()
-        except OSError:
-            raise RigError(f"{port} went away; check the cable and the power supply") from None
+            with closing(_Line(port)) as line:
+                return line.halt(just_flashed)
+        except ports.PortGone:
+            if not may_return:
+                raise
+        time.sleep(0.3)
+    raise NoMicroPython(
+        f"the board on {port} keeps restarting; check its power, or run `mqrig flash` if it is new"
+    )
 
 
 @contextmanager
@@ -58,12 +73,28 @@ class _Line:
         try:
             yield
         finally:
-            self._serial.rts = False
+            with suppress(OSError):  # The reset may have taken the port away.
+                self._serial.rts = False
 
-    def interrupt(self) -> None:
-        self._serial.reset_input_buffer()
+    def halt(self, just_flashed: bool) -> None:
+        try:
+            self._await_first_boot() if just_flashed else self._interrupt()
+            self._freshen()
+        except KeyboardInterrupt:  # The app has stopped, and has turned its watchdog off.
+            with suppress(OSError):
+                self._serial.write(RESET_KEYS)
+            raise
+        except NoMicroPython:
+            # Linux holds up a close for 30 s over bytes that USB firmware does not take.
+            with suppress(OSError, termios.error):
+                self._serial.reset_output_buffer()
+            raise
+        except OSError:
+            raise ports.PortGone(f"{self._port} went away; check the cable and the power") from None
+
+    def _interrupt(self) -> None:
         # One Ctrl-C at first, since a second would cut short the node's orderly stop.
-        self._ask(b"\r\x03\r\x01", _RAW_PROMPT + b"|" + _ROM_WITHOUT_APP, ORDERLY_STOP_S)
+        self._ask(_KNOCK, _RAW_PROMPT + b"|" + _ROM_WITHOUT_APP, ORDERLY_STOP_S)
         if re.search(_RAW_PROMPT, self._heard):
             return
         if ports.has_reset_line(self._port):  # It is asleep, stuck or in the ROM loader.
@@ -71,35 +102,44 @@ class _Line:
                 time.sleep(0.1)
         elif re.search(_ROM_WITHOUT_APP, self._heard):
             raise self._no_answer()
-        self._knock(PATIENCE_S)
+        if not self._knock(PATIENCE_S):
+            raise self._no_answer()
 
-    def await_first_boot(self) -> None:
-        """Without Ctrl-C, which could interrupt the making of the file system."""
-        for _ in range(int(PATIENCE_S * 10)):
-            if self._ask(b"\r\x01", _RAW_PROMPT, 0.5):
-                return
-        raise NoMicroPython(
-            f"{self._port} did not start MicroPython after flashing; let go of BOOT, press RESET"
-            " and run `mqrig deploy`"
-        )
+    def _await_first_boot(self) -> None:
+        """Ctrl-C does no harm: MicroPython makes its file system with interrupts off."""
+        if not self._knock(FIRST_BOOT_S):
+            raise NoMicroPython(
+                f"{self._port} did not start MicroPython after flashing; let go of BOOT, press"
+                " RESET and run `mqrig deploy`"
+            )
 
-    def freshen(self) -> None:
+    def _freshen(self) -> None:
         """A soft reset frees the app's memory and ends its timers and threads."""
-        self._ask(_LENGTHEN_WATCHDOG, rb"\x04>", ORDERLY_STOP_S)
-        if not self._ask(b"\x04", rb"soft reboot.*" + _RAW_PROMPT, ORDERLY_STOP_S):
-            self._knock(PATIENCE_S)  # boot.py does not return.
+        self._lengthen_watchdog()
+        rebooted = self._ask(b"\x04", rb"soft reboot.*" + _RAW_PROMPT, ORDERLY_STOP_S)
+        if not (rebooted or self._knock(PATIENCE_S)):
+            raise NoMicroPython(
+                f"the boot.py of the board on {self._port} neither ends nor heeds Ctrl-C; remove"
+                " it, or start afresh with `mqrig flash`"
+            )
+        self._lengthen_watchdog()  # boot.py has run, and may have set a short one.
 
-    def _knock(self, patience_s: float) -> None:
+    def _lengthen_watchdog(self) -> None:
+        self._ask(_LENGTHEN_WATCHDOG, rb"\x04>", ORDERLY_STOP_S)
+        self._heard = b""
+
+    def _knock(self, patience_s: float) -> bool:
         deadline = time.monotonic() + patience_s
-        while not self._ask(b"\r\x03\r\x01", _RAW_PROMPT, 0.25):
+        while not self._ask(_KNOCK, _RAW_PROMPT, 0.15):
             if time.monotonic() > deadline or len(re.findall(_ROM_WITHOUT_APP, self._heard)) > 2:
-                raise self._no_answer()
+                return False
+        return True
 
     def _ask(self, keys: bytes, answer: bytes, timeout_s: float) -> bool:
         try:
             self._serial.write(keys)
         except serial.SerialTimeoutException:  # USB firmware that never reads.
-            raise self._no_answer() from None
+            return False
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline:
             self._heard = self._heard[-4096:] + self._serial.read(4096)
@@ -118,14 +158,12 @@ class _Line:
 
 
 def _open(port: str) -> serial.Serial:
-    deadline = time.monotonic() + 2  # For a monitor to notice the lock and let go.
-    write_timeout_s = None if port.startswith("rfc2217:") else 5  # RFC 2217 has its own.
+    deadline = time.monotonic() + BUSY_S
     while True:
         try:
-            return serial.serial_for_url(
-                port, baudrate=115200, timeout=0.02, write_timeout=write_timeout_s, exclusive=True
-            )
+            return ports.open_port(port, read_timeout_s=0.02)
         except (OSError, ValueError) as error:
-            if getattr(error, "errno", None) != errno.EAGAIN or time.monotonic() > deadline:
+            is_busy = getattr(error, "errno", None) in (errno.EAGAIN, errno.EBUSY)
+            if not is_busy or time.monotonic() > deadline:
                 raise ports.explain_open_error(port, error) from None
         time.sleep(0.05)

@@ -17,14 +17,18 @@ from mqrig.errors import RigError
 log = logging.getLogger(__name__)
 
 OLDEST_MICROPYTHON = [1, 23]
+MPY_VERSION = 6
 _PIECE_BYTES = 2048
 _STAMP_LIFE_S = 24 * 3600
 
 
 def install(port: str, board: Survey, bundle: Bundle) -> list[str]:
     """Returns the files that had to be sent. The board must be halted, and stays so."""
-    if board.release < OLDEST_MICROPYTHON:
-        raise RigError(f"{port} runs MicroPython {board.micropython}, too old; run `mqrig flash`")
+    if board.release < OLDEST_MICROPYTHON or board.mpy_version != MPY_VERSION:
+        raise RigError(
+            f"{port} runs MicroPython {board.micropython}, which cannot load the library; run"
+            " `mqrig flash`"
+        )
     files = _with_standing_stamp(bundle, board).files()
     missing = {path: content for path, content in files.items() if not _has(board, path, content)}
     folders = sorted({_folder(path) for path in files} - {LAUNCHER})

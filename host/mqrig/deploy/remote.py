@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 from mqrig import paths
 from mqrig.deploy.tool import Outcome, run_tool
 from mqrig.errors import RigError
+from mqrig.scratch import ScratchFolder
 
 IDLE_S = 20.0
 _LINK_LOST = re.compile(r"could not|raw paste|failed to access|[Ss]erial|Input/output error")
@@ -39,6 +39,9 @@ class Survey:
     machine: str
     build: str
     image_header: str
+    mpy_version: int
+    mounts: list[str]
+    """File systems beside the one at the root."""
     block_bytes: int
     free_bytes: int
     in_use: list[str]
@@ -69,7 +72,7 @@ def survey(port: str) -> Survey:
 
 
 def read_files(port: str, *names: str) -> dict[str, bytes]:
-    """The named files, or without names all that are on the board's own flash."""
+    """The named files, or without names all of the file system at the root."""
     files: dict[str, bytearray] = {}
     digests = {}
     for answer in run(port, [call("dump", *names)]):
@@ -88,7 +91,7 @@ def run(port: str, calls: Sequence[str]) -> list[Any]:
     arguments: list[str | Path] = ["connect", f"port:{port}", "resume"]
     arguments += ["run", paths.FIRMWARE / "installer.py"]
     # In files, because the calls carry passwords.
-    with tempfile.TemporaryDirectory(prefix="mqrig-") as folder:
+    with ScratchFolder("scripts") as folder:
         for number, script in enumerate(_scripts(calls)):
             file = Path(folder, f"{number}.py")
             file.write_text(script, encoding="utf-8")

@@ -29,6 +29,12 @@ class Image:
     path: Path
     chip: Chip
 
+    @property
+    def flash_mb(self) -> int:
+        """The least flash with which it boots, from the bootloader's header."""
+        with self.path.open("rb") as file:
+            return 1 << (file.read(4)[3] >> 4)
+
 
 def check_image(path: Path) -> Image:
     """Refuse a file that would leave a board unable to boot."""

@@ -21,7 +21,7 @@ from mqrig.deploy.remote import Survey
 from mqrig.errors import MqrigError, UsageError
 from mqrig.flash.chips import chip_named, known_chips
 from mqrig.flash.images import Image, pinned_image
-from mqrig.flash.loader import Loader
+from mqrig.flash.loader import Detected, Loader
 from mqrig.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -79,6 +79,8 @@ def plan_job(
     )
     bundle = build_bundle(deployment)
     check_network(settings, bundle.app)
+    if "boot.py" in bundle.app.files:
+        log.warning("A boot.py in the app's folder is not run; import it from main.py instead")
     return Job(deployment, bundle, firmware, timeout_s)
 
 
@@ -112,7 +114,7 @@ class _Run:
         record.outcome = restart_and_confirm(self._port(), job.deployment, record.id, job.timeout_s)
 
     def _examine(self, just_flashed: bool = False) -> Survey:
-        halt(self._port(), just_flashed)
+        halt(self._port, just_flashed)
         self._rescue.callback(restart, self._port())
         board = take_stock(self._port())
         self._identify(board.mac, board.machine)
@@ -131,8 +133,10 @@ class _Run:
                 log.info("%s: already runs MicroPython %s", self._port(), board.micropython)
                 return board
             self._save_files(board)
-            files_saved = True
-        self._rescue.pop_all()
+            # An SD card cannot be told from a second partition, which the erase would wipe.
+            for mount in board.mounts:
+                log.warning("%s: %s is another file system, and is not saved", self._port(), mount)
+            files_saved = not board.mounts
         self._write_image(firmware, files_saved)
         return self._examine(just_flashed=True)
 
@@ -146,15 +150,12 @@ class _Run:
     def _write_image(self, firmware: Firmware, files_saved: bool) -> None:
         loader = Loader(self._port)
         found = loader.detect()
+        self._rescue.pop_all()
         self._rescue.callback(loader.leave)
         self._identify(found.mac, found.chip)
         chip = chip_named(found.chip)
         image = firmware.image or pinned_image(chip)
-        if image.chip != chip:
-            raise UsageError(
-                f"{image.path.name} is for an {image.chip.name}, but {self._port()} has an"
-                f" {chip.name}; leave out --image, or give {chip.image_name}"
-            )
+        _check_fit(image, found, self._port())
         unreadable = f"The {chip.name} on {self._port()} holds something that cannot be saved."
         if not (files_saved or found.blank or firmware.agrees(f"{unreadable} Erase it?")):
             raise UsageError(f"{unreadable} Nothing was erased; to erase it, add --yes")
@@ -162,6 +163,20 @@ class _Run:
         log.info("%s: erasing the %s, writing %s", self._port(), chip.name, image.path.name)
         loader.write(image)
         self._record.image_written = True
+
+
+def _check_fit(image: Image, found: Detected, port: str) -> None:
+    """esptool would write an image that is made for more flash, and it would never boot."""
+    if image.chip.name != found.chip:
+        raise UsageError(
+            f"{image.path.name} is for an {image.chip.name}, but {port} has an {found.chip};"
+            f" leave out --image, or give {chip_named(found.chip).image_name}"
+        )
+    if found.flash_mb is not None and found.flash_mb < image.flash_mb:
+        raise UsageError(
+            f"{image.path.name} needs {image.flash_mb} MB of flash, but {port} has"
+            f" {found.flash_mb} MB; give --image a build for that size"
+        )
 
 
 def runs_image(board: Survey, image: Image | None) -> bool:

@@ -23,6 +23,7 @@ class Detected:
     chip: str
     mac: str
     blank: bool
+    flash_mb: int | None
 
 
 class Loader:
@@ -34,7 +35,8 @@ class Loader:
         with tempfile.NamedTemporaryFile(suffix=".bin") as erased:
             erased.write(b"\xff" * _BOOT_AREA_BYTES)
             erased.flush()
-            command = ["--after", "no-reset-stub", "verify-flash", "0", erased.name]
+            command = ["--after", "no-reset-stub", "verify-flash", "--flash-size", "detect"]
+            command += ["0", erased.name]
             outcome = self._esptool(command, _CONNECT_S)
             if "Connected to" not in outcome.output and ports.is_native_usb(self._port()):
                 outcome = self._esptool(command, _CONNECT_S)  # The loader is a new USB device.
@@ -42,15 +44,22 @@ class Loader:
         mac = re.search(r"MAC: +((?:\w\w:){5}\w\w)\s", outcome.output)
         if not (chip and mac and (outcome.ok or "Verification failed" in outcome.output)):
             raise self._explain(outcome)
-        return Detected(chip[1], mac[1].replace(":", ""), blank=outcome.ok)
+        size = re.search(r"detected flash size: (\d+)MB", outcome.output)
+        return Detected(
+            chip[1], mac[1].replace(":", ""), outcome.ok, int(size[1]) if size else None
+        )
 
     def write(self, image: Image) -> None:
         """Erase all of the flash, write the image, verify it and reset."""
         command = ["write-flash", "--erase-all", hex(image.chip.offset), str(image.path)]
-        outcome = self._esptool(["--baud", "460800", *command], _ERASE_S)
-        if not _is_written(outcome):
-            log.warning("%s: %s; trying again more slowly", self._port(), _reason(outcome))
-            outcome = self._esptool(command, _ERASE_S)
+        try:
+            outcome = self._esptool(["--baud", "460800", *command], _ERASE_S)
+            if not _is_written(outcome):
+                log.warning("%s: %s; trying again more slowly", self._port(), _reason(outcome))
+                outcome = self._esptool(command, _ERASE_S)
+        except KeyboardInterrupt:
+            log.warning("%s: the image is not whole; run `mqrig flash` again", self._port())
+            raise
         if not _is_written(outcome):
             raise self._explain(outcome)
 

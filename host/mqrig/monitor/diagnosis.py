@@ -32,7 +32,7 @@ _MARKERS = {
     "no firmware": r"invalid header: 0x|flash read err",
     "boot mode": r"waiting for download",
 }
-_FAULT_BY_RESET_NAME = {"WDT|watchdog": "watchdog reset", "BROWN_?OUT": "brownout"}
+_FAULT_BY_RESET_NAME = {"WDT|watchdog": "watchdog reset", "BROWN_?OUT|_BOD_": "brownout"}
 
 
 @dataclass(frozen=True)

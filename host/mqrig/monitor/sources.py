@@ -6,7 +6,7 @@ from collections.abc import Generator
 
 from mqrig.address import BrokerAddress
 from mqrig.boards import ports
-from mqrig.boards.console import BAUD, Console
+from mqrig.boards.console import Console
 from mqrig.monitor.diagnosis import Diagnoser, Entry
 from mqrig.text import printable
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _LOOK_S = 0.1
 
 
-def from_port(port: str, baud: int = BAUD, wait: bool = False) -> Generator[Entry]:
+def from_port(port: str, baud: int = ports.BAUD, wait: bool = False) -> Generator[Entry]:
     """Never ends. It lets go of the port while another mqrig command uses the board."""
     console = Console(port, baud=baud, find_again=ports.follow(port, patience_s=_LOOK_S))
     diagnoser, mark, lent = Diagnoser(), 0, False

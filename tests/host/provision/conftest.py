@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from mqrig.brokers.mosquitto import Mosquitto
@@ -21,7 +23,17 @@ def desk(tmp_path):
 
 
 @pytest.fixture
+def terminal():
+    near, far = os.openpty()
+    yield os.ttyname(far)
+    os.close(near)
+    os.close(far)
+
+
+@pytest.fixture
 def impatient(monkeypatch):
     """For boards that are never going to answer."""
     monkeypatch.setattr("mqrig.deploy.halt.ORDERLY_STOP_S", 0.2)
     monkeypatch.setattr("mqrig.deploy.halt.PATIENCE_S", 0.2)
+    monkeypatch.setattr("mqrig.deploy.halt.FIRST_BOOT_S", 0.2)
+    monkeypatch.setattr("mqrig.deploy.halt.BUSY_S", 0.2)

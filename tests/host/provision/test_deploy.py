@@ -1,15 +1,18 @@
 """The real mpremote against the virtual board."""
 
+import dataclasses
 import re
 import stat
 
 import pytest
 
 from mqrig import paths
+from mqrig.boards import ports
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.deploy import remote
 from mqrig.deploy.backup import save_backup
 from mqrig.deploy.halt import halt
+from mqrig.deploy.install import install
 from mqrig.deploy.tool import run_tool
 from mqrig.errors import CheckFailed, RigError, UsageError
 from mqrig.flash.job import plan_job
@@ -91,12 +94,32 @@ def test_a_foreign_app_with_a_short_watchdog_is_saved_and_replaced(desk, tmp_pat
     (board.flash / "main.py").write_text(own)
     board.reset()
     board.log.wait_for("fed")
-    halt(board.port)
+    halt(ports.follow(board.port))
     remote.run(board.port, ["time.sleep_ms(1600)"])
     desk.deploy(board.port)
     assert "task_wdt" not in board.log.text()
     [saved] = (tmp_path / "data").rglob("main.py")
     assert (saved.read_text(), stat.S_IMODE(saved.stat().st_mode)) == (own, 0o600)
+
+
+def test_a_large_file_does_not_make_the_board_look_dead(desk, monkeypatch):
+    board = desk.board()
+    (board.flash / "main.py").write_bytes(b"#" * 200_000)
+    outcomes = []
+    monkeypatch.setattr(
+        remote, "run_tool", lambda *args: outcomes.append(run_tool(*args)) or outcomes[0]
+    )
+    assert remote.survey(board.port).files["main.py"].size == 200_000
+    assert outcomes[0].output.count("@mqrig null") >= 5
+
+
+@pytest.mark.parametrize("change", [{"release": [1, 22, 2]}, {"mpy_version": 7}])
+def test_a_micropython_that_cannot_load_the_library_keeps_its_app(desk, change):
+    board = desk.board()
+    other = dataclasses.replace(remote.survey(board.port), **change)
+    with pytest.raises(RigError, match="cannot load the library"):
+        install(board.port, other, plan_job(desk.settings(), desk.app, [board.port]).bundle)
+    assert not tree(board.flash)
 
 
 def test_without_room_the_old_app_runs_on(desk):
@@ -125,6 +148,10 @@ def test_it_says_where_the_board_stopped(desk, monkeypatch):
         desk.deploy(board.port)
     (desk.app / "main.py").write_text("print('all done')")
     with pytest.raises(CheckFailed, match=r"(?s)the app ended; .*node.run.*all done"):
+        desk.deploy(board.port)
+    assert "log_level hides" in desk.deploy(board.port, loop={"log_level": "warn"}).outcome
+    (board.flash / "boot.py").write_text("import gone")
+    with pytest.raises(CheckFailed, match=r"(?s)its own boot.py fails.*gone"):
         desk.deploy(board.port)
 
 
@@ -155,6 +182,12 @@ def test_an_app_may_bring_up_its_own_network(desk):
     (desk.app / "helper.py").write_text("import machine, network")
     settings = desk.settings(wifi=None, broker={"url": "mqtt://broker.test"})
     assert plan_job(settings, desk.app, ["/dev/ttyUSB0"]).bundle.config["wifi"] is None
+
+
+def test_a_boot_py_in_the_app_is_pointed_out(desk, caplog):
+    (desk.app / "boot.py").touch()
+    plan_job(desk.settings(), desk.app, ["/dev/pts/0"])
+    assert "boot.py in the app's folder is not run" in caplog.text
 
 
 def test_a_boards_file_names_stay_inside_its_backup():

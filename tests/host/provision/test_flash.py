@@ -9,6 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from mqrig import processes
+from mqrig.boards import ports
 from mqrig.cli import build_app
 from mqrig.deploy import remote
 from mqrig.deploy.halt import halt
@@ -44,7 +45,7 @@ def test_each_chip_gets_its_image_at_its_offset(desk, tmp_path, chip, offset):
     rom = desk.rom(chip)
     rom.flash[-3:] = b"old"
     loader = Loader(lambda: rom.port)
-    assert loader.detect() == Detected(chip, "24d7eb000001", blank=True)
+    assert loader.detect() == Detected(chip, "24d7eb000001", blank=True, flash_mb=4)
     image = image_for(chip, tmp_path)
     loader.write(image)
     assert rom.flash == (ERASED * offset + image.path.read_bytes()).ljust(FLASH_BYTES, ERASED)
@@ -68,7 +69,7 @@ def test_files_are_saved_before_an_erase_and_a_running_image_is_skipped(desk, tm
     (board.flash / "lib").mkdir()
     for name, content in own.items():
         (board.flash / name).write_bytes(content)
-    halt(board.port)
+    halt(ports.follow(board.port))
     running = remote.survey(board.port)
     rom = desk.rom(board=board)
     rom.running, rom.flash[0] = board.port, 0xE9
@@ -103,19 +104,45 @@ def test_what_cannot_be_saved_is_erased_only_with_consent(desk, tmp_path, impati
     assert "did not start MicroPython after flashing" in str(result.exception)
 
 
-def test_a_repl_that_cannot_list_its_files_is_not_erased_unasked(desk, tmp_path):
+SECOND_FILE_SYSTEM = """
+import os, vfs
+class Card:
+    def mount(self, *_): pass
+    def stat(self, path): return (0x4000,) + (0,) * 9
+    def statvfs(self, path): return (512,) * 10
+vfs.mount(Card(), "/data")
+os.chdir("/lib")
+"""
+
+
+@pytest.mark.parametrize(
+    ("boot", "saved"),
+    [("import os\nos.listdir = None", []), (SECOND_FILE_SYSTEM, ["boot.py", "keys.py"])],
+    ids=["unreadable", "second file system"],
+)
+def test_files_that_were_not_saved_are_not_erased_unasked(desk, tmp_path, boot, saved):
     board = desk.board()
-    (board.flash / "boot.py").write_text("import sys\nsys.modules['os'] = object()")
+    (board.flash / "lib").mkdir()
+    (board.flash / "lib/keys.py").write_text("KEY = 1")
+    (board.flash / "boot.py").write_text(boot)
     rom = desk.rom(board=board)
     rom.running, rom.flash[0] = board.port, 0xE9
     with pytest.raises(UsageError, match="Nothing was erased"):
         desk.deploy(rom.port, Firmware(image_for("ESP32-C3", tmp_path)))
     assert rom.erases == 0
+    assert sorted(path.name for path in (tmp_path / "data").rglob("*.py")) == saved
 
 
-def test_an_image_for_another_chip_erases_nothing(desk, tmp_path):
-    rom = desk.rom("ESP32-S3")
-    with pytest.raises(UsageError, match=r"is for an ESP32-C3, but .* has an ESP32-S3"):
+@pytest.mark.parametrize(
+    ("chip", "flash_mb", "refusal"),
+    [
+        ("ESP32-S3", 4, "is for an ESP32-C3, but .* has an ESP32-S3"),
+        ("ESP32-C3", 2, "needs 4 MB of flash, but .* has 2 MB"),
+    ],
+)
+def test_an_image_that_would_not_boot_erases_nothing(desk, tmp_path, chip, flash_mb, refusal):
+    rom = desk.rom(chip, flash_mb=flash_mb)
+    with pytest.raises(UsageError, match=refusal):
         desk.deploy(rom.port, Firmware(image_for("ESP32-C3", tmp_path)))
     assert rom.erases == 0
 

@@ -1,6 +1,8 @@
 import errno
 import os
+import termios
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 import serial
@@ -9,7 +11,7 @@ from serial.tools.list_ports_common import ListPortInfo
 from mqrig import processes
 from mqrig.boards import ports
 from mqrig.boards.reach import HostAddress, given_host_address
-from mqrig.deploy.halt import NoMicroPython, halt
+from mqrig.deploy.halt import halt
 from mqrig.deploy.tool import run_tool
 from mqrig.errors import MqrigError, RigError, UsageError
 
@@ -25,14 +27,6 @@ def plugged(monkeypatch):
     present = [usb("/dev/ttyS0", vid=None)]
     monkeypatch.setattr(ports.list_ports, "comports", lambda: present)
     return present
-
-
-@pytest.fixture
-def terminal():
-    near, far = os.openpty()
-    yield os.ttyname(far)
-    os.close(near)
-    os.close(far)
 
 
 def test_the_only_board_is_chosen_and_several_are_listed(plugged):
@@ -58,41 +52,43 @@ def test_a_native_usb_board_is_followed_to_its_new_name(plugged, tmp_path):
     assert ports.has_reset_line(str(new))
 
 
+def test_a_board_with_its_makers_usb_id_counts_as_native(plugged, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    new.touch()
+    plugged[:] = [usb(old, 0x239A, 0x8113)]
+    current = ports.follow(str(old))
+    assert not ports.has_reset_line(str(old))
+    plugged[:] = [usb(new, 0x303A, 0x1001)]
+    assert current() == str(new)
+
+
+def test_a_device_that_leaves_at_the_wrong_moment_is_no_crash(monkeypatch, terminal):
+    monkeypatch.setattr(ports.list_ports, "comports", Mock(side_effect=[TypeError, [usb("a")]]))
+    assert ports.find_ports() == ["a"]
+    monkeypatch.setattr(termios, "tcflush", Mock(side_effect=termios.error(errno.EIO, "gone")))
+    with pytest.raises(OSError, match="gone"):
+        ports.open_port(terminal, 1)
+
+
 def test_ports_that_do_not_open_get_advice(tmp_path):
     (tmp_path / "file").touch()
     advice = {
         str(tmp_path / "gone"): "there is no port .* plugged in",
         str(tmp_path / "file"): "not a serial port",
+        str(tmp_path): "not a serial port",
         "sockit://127.0.0.1:1": "not a port",
         f"socket://127.0.0.1:{processes.free_port()}": "is its server up",
     }
     for port, words in advice.items():
         with pytest.raises(MqrigError, match=words):
-            halt(port)
+            halt(ports.follow(port))
     denied = ports.explain_open_error("/dev/ttyUSB0", PermissionError(errno.EACCES, "denied"))
     assert "usermod -aG" in str(denied)
 
 
-def test_a_busy_port_gets_advice(terminal):
+def test_a_busy_port_gets_advice(terminal, impatient):
     with closing(serial.Serial(terminal, exclusive=True)), pytest.raises(RigError, match="busy"):
-        halt(terminal)
-
-
-def test_a_silent_board_gets_advice(terminal, impatient):
-    with pytest.raises(NoMicroPython, match="silent; press RESET"):
-        halt(terminal)
-
-
-def test_a_silent_board_with_a_reset_line_is_reset_into_its_app(monkeypatch, impatient):
-    line = serial.serial_for_url("loop://", timeout=0.01)
-    levels = []
-    line._update_dtr_state = line._update_rts_state = lambda: levels.append((line.dtr, line.rts))
-    monkeypatch.setattr(serial, "serial_for_url", lambda *_, **__: line)
-    monkeypatch.setattr(ports, "has_reset_line", lambda _port: True)
-    with pytest.raises(NoMicroPython):
-        halt("loop://")
-    # DTR without RTS would start the ROM loader instead.
-    assert levels == [(False, True), (False, False)]
+        halt(ports.follow(terminal))
 
 
 def test_a_tool_that_hangs_is_ended(terminal):

@@ -95,6 +95,17 @@ def test_the_next_command_undoes_a_killed_run(desk, users, trial, monkeypatch):
         assert own_files(users) == before
 
 
+def test_a_crash_under_test_is_not_reported_by_the_boards_own_app(desk, users, trial):
+    (trial.app / "helper.py").write_text("1 / 0")
+    (users.flash / "boot.py").write_text("import machine\nprint('holds', machine.RTC().memory())")
+    with SerialBoard(users.port, trial.settings) as board:
+        board.start(trial)
+        board.log.wait_for(r"holds b'.*ZeroDivisionError")
+        mark = users.log.mark()
+    users.log.wait_for("online as own", since=mark)
+    assert [line.text for line in users.log.lines(mark) if "holds" in line.text][-1] == "holds b''"
+
+
 def test_a_main_py_written_after_a_killed_run_is_kept(users, trial, monkeypatch):
     abandon(users, trial, monkeypatch)
     (users.flash / "main.py").write_text("print('newer')")
