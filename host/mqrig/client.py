@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 TIMEOUT_S = 10.0
 MAX_INBOX_MESSAGES = 1_000_000
+_BURST_DEADLINE_S = 300
 _UNFIT = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # MQTT 3.1.1, 1.5.3
 _SHARE = re.compile(r"^\$share/[^/]+/")
 _LOGIN_REFUSALS = (134, 135)  # Bad user name or password, and not authorized.
@@ -180,6 +181,7 @@ class Client:
         self._changed = threading.Condition()
         self._connack: ReasonCode | None = None
         self.disconnects = 0
+        self._retained_messages = 0
         self._answers: dict[int | None, list[ReasonCode]] = {}
         self._restoring: set[int | None] = set()
         self._listeners: list[tuple[str, int, Callable[[Message], None]]] = []
@@ -271,6 +273,20 @@ class Client:
         finally:
             self._listeners = [each for each in self._listeners if each[0] != topic_filter]
 
+    def await_retained(self, quiet_s: float) -> None:
+        """Let a burst of retained messages end: a full queue would drop our next request's answer.
+
+        MQTT marks no end, so this waits until none has come for `quiet_s`.
+        """
+        deadline_s, seen = time.monotonic() + _BURST_DEADLINE_S, -1
+        while seen != self._retained_messages:
+            if time.monotonic() > deadline_s:
+                raise RigError(
+                    f"retained messages still came after {_BURST_DEADLINE_S} s; ask for fewer"
+                )
+            seen = self._retained_messages
+            time.sleep(quiet_s)
+
     def _await_answer(self, request: int | None, what: str) -> list[ReasonCode]:
         if request is None:
             raise RigError(f"the connection to {self.address} is down")
@@ -312,6 +328,7 @@ class Client:
 
     def _on_message(self, _: Any, __: Any, raw: paho.MQTTMessage) -> None:
         now_s = time.monotonic()
+        self._retained_messages += bool(raw.retain)
         try:
             message = Message(raw.topic, bytes(raw.payload), raw.qos, bool(raw.retain), now_s)
             for topic_filter, _qos, handler in self._listeners:

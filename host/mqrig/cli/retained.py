@@ -13,7 +13,7 @@ from typer import Argument, Option, Typer
 from mqrig.address import BrokerAddress
 from mqrig.cli.options import BrokerUrl, Config
 from mqrig.cli.output import out
-from mqrig.cli.target import AsJson, Ca, Cert, Key, resolve
+from mqrig.cli.target import AsJson, Ca, Cert, Key, as_options, resolve
 from mqrig.errors import CheckFailed, UsageError
 from mqrig.retained import change, view
 from mqrig.retained.audit import ADVICE, audit, is_command
@@ -93,7 +93,9 @@ def audit_command(
         _print([f"{view.summary(listing)}: {counted(len(findings), 'finding')}"])
     _require_complete(listing)
     if findings:
-        example = f"mqrig retained clear {shlex.quote(findings[0].filter)}"
+        example = (
+            f"mqrig retained clear {shlex.quote(findings[0].filter)} {as_options(address, config)}"
+        )
         raise CheckFailed(f"mend the sender, then delete what it left, as in: {example}")
 
 
@@ -129,7 +131,7 @@ def clear_command(
             _print(["Devices that are online get an empty message on each cleared command topic."])
         raise UsageError(f"nothing was deleted from {address}; add --yes to delete these")
     outcome = change.clear(address, listing, backup, rate)
-    undo = f"mqrig retained restore {shlex.quote(str(backup))} --broker {address}"
+    undo = f"mqrig retained restore {shlex.quote(str(backup))} {as_options(address, config)}"
     _print([f"Deleted {counted(len(outcome.changed), 'message')}. To undo: {undo}"])
     _require_done(outcome, "still retained")
 

@@ -1,8 +1,10 @@
 """The broker that a command visits: from its options, else from the settings."""
 
 import dataclasses
+import shlex
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import quote
 
 from typer import Option
 
@@ -44,3 +46,15 @@ def resolve(
     return settings, dataclasses.replace(
         address, ca=tuple(ca or address.ca), cert=cert or address.cert, key=key or address.key
     )
+
+
+def as_options(address: BrokerAddress, config: Path | None) -> str:
+    """For a command that we suggest, so that it reaches the same broker. It has no password."""
+    user = f"{quote(address.username, safe='')}@" if address.username else ""
+    options = [("broker", str(address).replace("://", f"://{user}", 1)), ("config", config)]
+    options += [
+        *(("ca", each) for each in address.ca),
+        ("cert", address.cert),
+        ("key", address.key),
+    ]
+    return " ".join(f"--{name} {shlex.quote(str(value))}" for name, value in options if value)

@@ -6,24 +6,27 @@ A broker acknowledges a publish that its access rules deny, so each change is re
 import logging
 import time
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from paho.mqtt.client import MQTTMessageInfo
 
 from mqrig.address import BrokerAddress
-from mqrig.client import Client, Inbox
+from mqrig.client import Client, Inbox, Message
 from mqrig.errors import RigError
 from mqrig.pacing import REMOTE_MAX_MESSAGES_PER_S, Pacer
 from mqrig.retained.audit import command_owner
 from mqrig.retained.backup import Backup
-from mqrig.retained.listing import Listing, list_retained
+from mqrig.retained.listing import Listing, await_burst, list_retained
 from mqrig.text import counted, duration
 
 log = logging.getLogger(__name__)
 
 _WINDOW = 20  # Unacknowledged messages; Mosquitto's default, and within other brokers'.
 _ECHO_TIMEOUT_S = 3
+_NO_TOPIC = "mqrig/none"
 
 
 @dataclass
@@ -45,7 +48,8 @@ def clear(address: BrokerAddress, listing: Listing, backup: Path, rate: int | No
         if not saved:
             log.info("Saving a backup in %s", backup)
         saved |= batch
-        _retain_all(address, dict.fromkeys(batch, b""), pacer)
+        with _guard_newer(address, listing.topic_filter, batch, pacer) as may_change:
+            _retain_all(address, dict.fromkeys(batch, b""), pacer, may_change)
         hid_some = listing.incomplete
         listing = list_retained(address, listing.topic_filter)
         if not hid_some:
@@ -61,11 +65,44 @@ def restore(address: BrokerAddress, backup: Backup, force: bool, rate: int | Non
     pacer = _pacer(address, rate)
     skipped = {} if force else _unsafe(address, backup.filter, wanted, pacer)
     batch = {topic: payload for topic, payload in wanted.items() if topic not in skipped}
-    _retain_all(address, batch, pacer)
+    if force:
+        _retain_all(address, batch, pacer)
+    else:
+        with _guard_newer(address, backup.filter, batch, pacer) as may_change:
+            _retain_all(address, batch, pacer, may_change)
     found = _read_back(address, backup.filter, list(batch))
     changed = [topic for topic in batch if found.get(topic) == batch[topic]]
     failed = [topic for topic in batch if found.get(topic) != batch[topic]]
     return Outcome(changed, failed, skipped)
+
+
+@contextmanager
+def _guard_newer(
+    address: BrokerAddress, topic_filter: str, saved: dict[str, bytes], pacer: Pacer
+) -> Iterator[Callable[[str], bool]]:
+    """Gives a test of whether a topic still holds nothing but what is saved.
+
+    A change can take minutes, and a value that is retained meanwhile is in no backup.
+    """
+    doubted: set[str] = set()
+
+    def note(message: Message) -> None:
+        if message.payload and saved.get(message.topic, message.payload) != message.payload:
+            doubted.add(message.topic)
+
+    def may_change(topic: str) -> bool:
+        if listener.disconnects:
+            raise RigError(f"the connection to {address} broke, so the rest was left; try again")
+        if topic not in doubted:
+            return True
+        pacer.admit()  # A live message does not say whether it was also retained, so ask.
+        return _read_named(reader, topic, [topic]).get(topic, saved[topic]) == saved[topic]
+
+    with Client(address) as listener, Client(address) as reader:
+        listener.listen(topic_filter, note, qos=0)
+        await_burst(listener)
+        listener.unsubscribe(_NO_TOPIC)  # Its answer follows the burst, however slow that was.
+        yield may_change
 
 
 def _unsafe(
@@ -105,16 +142,25 @@ def _read_back(address: BrokerAddress, topic_filter: str, topics: list[str]) -> 
     if not listing.incomplete:
         return listing.stored
     # We know the names, so we can ask for the rest one by one, which no queue limit cuts short.
-    inbox = Inbox(topic_filter)
     missing = [topic for topic in topics if topic not in listing.stored]
     with Client(address) as client:
-        for start in range(0, len(missing), _WINDOW):
-            client.listen(topic_filter, inbox.put, qos=0, only=missing[start : start + _WINDOW])
-            client.unsubscribe(topic_filter)
-    return listing.stored | {each.topic: each.payload for each in inbox.drain() if each.retained}
+        return listing.stored | _read_named(client, topic_filter, missing)
 
 
-def _retain_all(address: BrokerAddress, messages: dict[str, bytes], pacer: Pacer) -> None:
+def _read_named(client: Client, topic_filter: str, topics: list[str]) -> dict[str, bytes]:
+    inbox = Inbox(topic_filter)
+    for start in range(0, len(topics), _WINDOW):
+        client.listen(topic_filter, inbox.put, qos=0, only=topics[start : start + _WINDOW])
+        client.unsubscribe(topic_filter)
+    return {each.topic: each.payload for each in inbox.drain() if each.retained}
+
+
+def _retain_all(
+    address: BrokerAddress,
+    messages: dict[str, bytes],
+    pacer: Pacer,
+    may_change: Callable[[str], bool] = lambda _topic: True,
+) -> None:
     if (wait_s := pacer.seconds_for(len(messages))) > 10:
         amount = counted(len(messages), "message")
         log.info("Sending %s will take about %s; --rate changes that", amount, duration(wait_s))
@@ -122,6 +168,8 @@ def _retain_all(address: BrokerAddress, messages: dict[str, bytes], pacer: Pacer
     with Client(address) as client:
         for topic, payload in messages.items():
             pacer.admit()
+            if not may_change(topic):
+                continue
             unacknowledged.append(client.send(topic, payload, qos=1, retain=True))
             if len(unacknowledged) == _WINDOW:
                 client.confirm(unacknowledged.popleft())

@@ -20,9 +20,9 @@ CUT_SHORT = (
     "the broker's queue overflowed; narrow the filter, or raise Mosquitto's max_queued_messages"
 )
 TOO_LARGE = f"it is over {MAX_TOPICS:,} topics or {MAX_BYTES >> 20} MB; narrow the filter"
+_URL_STARTS = ("mqtt://", "mqtts://", "tcp://", "ssl://", "tls://", "ws://", "wss://")
 _LOCAL_QUIET_S = 0.25
 _REMOTE_QUIET_S = 1.0
-_BURST_DEADLINE_S = 300
 # Each burst widens the TCP windows, so more of the next one may fit: go on while it does.
 _MIN_ATTEMPTS = 2
 _MAX_ATTEMPTS = 8
@@ -44,6 +44,8 @@ class Listing:
 
 def check_listable(address: BrokerAddress, topic_filter: str, prefix: str) -> None:
     """Refuse a filter for which this broker would show nothing, whatever it holds."""
+    if topic_filter.startswith(_URL_STARTS):  # Not quoted, since it may hold a password.
+        raise UsageError("FILTER is a topic filter such as 'devices/#'; give the URL with --broker")
     check_filter(topic_filter)
     if topic_filter.startswith("$share/"):
         raise UsageError("a shared subscription gets no retained messages; leave out $share/NAME/")
@@ -68,11 +70,14 @@ def list_retained(address: BrokerAddress, topic_filter: str, listen_s: float = 0
     return scan.listing
 
 
+def await_burst(client: Client) -> None:
+    client.await_retained(_LOCAL_QUIET_S if client.address.is_loopback else _REMOTE_QUIET_S)
+
+
 @dataclass
 class _Burst:
     stored: dict[str, bytes] = field(default_factory=dict)
     size_bytes: int = 0
-    messages: int = 0
     end_mark: str | None = None
     end_marks: int = 0
 
@@ -81,7 +86,6 @@ class _Scan:
     def __init__(self, client: Client, listing: Listing) -> None:
         self.listing = listing
         self._client = client
-        self._quiet_s = _LOCAL_QUIET_S if client.address.is_loopback else _REMOTE_QUIET_S
         self._burst = _Burst()
 
     def cover(self, topic_filter: str) -> None:
@@ -124,26 +128,16 @@ class _Scan:
         self._burst = _Burst(end_mark=end_mark)
         filters = [topic_filter, end_mark] if end_mark else [topic_filter]
         self._client.listen(topic_filter, self._receive, qos=0, only=filters)
-        self._await_quiet()
+        await_burst(self._client)
         for each in reversed(filters):
             self._client.unsubscribe(each)
         return self._burst
-
-    def _await_quiet(self) -> None:
-        deadline_s = time.monotonic() + _BURST_DEADLINE_S
-        seen = -1
-        while seen != self._burst.messages:
-            if time.monotonic() > deadline_s:
-                raise RigError(f"the listing took over {_BURST_DEADLINE_S} s; narrow the filter")
-            seen = self._burst.messages
-            time.sleep(self._quiet_s)
 
     def _receive(self, message: Message) -> None:
         burst = self._burst
         if not message.retained:
             self.note_live(message)
             return
-        burst.messages += 1
         burst.end_marks += message.topic == burst.end_mark
         if message.topic in burst.stored:
             return

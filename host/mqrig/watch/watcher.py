@@ -16,6 +16,7 @@ from mqrig.watch.node import ECHO_TIMEOUT_S, Node
 log = logging.getLogger(__name__)
 
 MAX_NODES = 20_000
+_QUIET_S = 0.05
 _PROBES = ("probe/in/echo", "probe/out/echo")
 _TOPICS = ("status", "info", "state/#", "telemetry", "health")
 
@@ -34,7 +35,6 @@ class Watcher:
         self._full = False
         self._disconnects = 0
         self._may_ask = True
-        self._retained = 0
 
     def __enter__(self) -> Self:
         features = examine(self._client.address, self._prefix)
@@ -97,19 +97,11 @@ class Watcher:
                 self._client.listen(f"{self._prefix}/+/{name}", self._receive, qos=0)
         for name in _TOPICS:
             self._client.listen(f"{self._prefix}/+/{name}", self._receive, qos=0)
-            self._await_retained()
-
-    def _await_retained(self) -> None:
-        """A full queue would drop the next SUBACK, so let each burst of retained messages end."""
-        seen = -1
-        while seen != self._retained:
-            seen = self._retained
-            time.sleep(0.05)
+            self._client.await_retained(_QUIET_S)
 
     def _receive(self, message: Message) -> None:
         node_id, _, name = message.topic.removeprefix(f"{self._prefix}/").partition("/")
         now_s = time.time()
-        self._retained += message.retained
         with self._lock:
             if name == "status" and not message.payload:  # Somebody has cleared the node away.
                 self._nodes.pop(node_id, None)

@@ -1,4 +1,5 @@
 import json
+import shlex
 import stat
 import threading
 import time
@@ -8,7 +9,8 @@ import pytest
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.client import Client
 from mqrig.retained import change, listing
-from mqrig.retained.listing import list_retained
+from mqrig.retained.backup import Backup
+from mqrig.retained.listing import Listing, list_retained
 
 BINARY = bytes(range(256))
 
@@ -142,6 +144,71 @@ def test_clear_saves_a_private_backup_that_restores_byte_for_byte(
     assert stat.S_IMODE(backup.stat().st_mode) == 0o600
     assert retained("restore", backup).code == 0
     assert stored(mosquitto.address, f"{site}/old/#") == doomed
+
+
+def test_clear_leaves_what_was_retained_after_the_listing(mosquitto, client, site, tmp_path):
+    address, topic_filter = mosquitto.address, f"{site}/#"
+    retain(address, {f"{site}/{name}": "old" for name in "abc"})
+    listed = list_retained(address, topic_filter)
+    client.publish(f"{site}/b", "new", retain=True)
+    outcome = change.clear(address, listed, tmp_path / "b.json", None)
+    assert stored(address, topic_filter) == {f"{site}/b": b"new"}
+    assert outcome.failed == [f"{site}/b"]
+
+
+@pytest.mark.parametrize("command", ["clear", "restore"])
+def test_a_change_under_way_tells_new_retained_values_from_passing_ones(
+    mosquitto, client, site, tmp_path, monkeypatch, command
+):
+    address, topic_filter = mosquitto.address, f"{site}/#"
+    old = {f"{site}/{name}": b"old" for name in "abc"}
+    first, renewed, chatty = old
+    opened = []
+
+    class Interrupted(Client):
+        def __enter__(self):
+            opened.append(self)
+            return super().__enter__()
+
+        def send(self, topic, *others, **options):
+            if topic == first:
+                client.publish(renewed, "new", retain=True)
+                client.publish(chatty, "passing")
+                for each in opened:
+                    each.unsubscribe("none")  # Answered after those two have arrived.
+            return super().send(topic, *others, **options)
+
+    monkeypatch.setattr(change, "Client", Interrupted)
+    if command == "clear":
+        retain(address, old)
+        outcome = change.clear(address, Listing(topic_filter, old), tmp_path / "b.json", None)
+    else:
+        outcome = change.restore(address, Backup.of(address, topic_filter, old), False, None)
+    assert (outcome.changed, outcome.failed) == ([first, chatty], [renewed])
+    assert stored(address, renewed) == {renewed: b"new"}
+
+
+def test_suggested_commands_reach_the_same_broker(mqrig, monkeypatch):
+    def suggestion(text):
+        return shlex.split(text.partition("mqrig retained ")[2])
+
+    with Mosquitto(schemes=["mqtts"], login=True, client_certificates=True) as server:
+        address = server.address_for("mqtts")
+        retain(address, {"a/set/it's": "on"})
+        monkeypatch.setenv("MQRIG_BROKER_PASSWORD", address.password)
+        url = f"mqtts://{address.username}@{address.host}:{address.port}"
+        files = ["--ca", *address.ca, "--cert", address.cert, "--key", address.key]
+        audited = mqrig("retained", "audit", "#", "--listen-s", 0, "--broker", url, *files)
+        cleared = mqrig("retained", *suggestion(audited.err), "--yes")
+        assert stored(address) == {}
+        assert mqrig("retained", *suggestion(cleared.out), "--force").code == 0
+        assert stored(address) == {"a/set/it's": b"on"}
+    assert address.password not in audited.err + cleared.out
+
+
+def test_a_url_in_place_of_the_filter_is_refused_and_not_repeated(retained):
+    run = retained("list", "mqtt://me:hunter2@localhost")
+    assert (run.code, "--broker" in run.err, "hunter2" in run.out + run.err) == (2, True, False)
 
 
 @pytest.mark.parametrize("name", ["missing/backup.json", "earlier.json"])
