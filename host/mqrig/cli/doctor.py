@@ -8,13 +8,14 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
+from mqrig import paths
 from mqrig.cli.options import App, BrokerUrl, Config, Port
 from mqrig.cli.output import out
 from mqrig.cli.target import AsJson
 from mqrig.doctor import machine
 from mqrig.doctor.broker import check_broker
 from mqrig.doctor.checks import Check
-from mqrig.errors import CheckFailed
+from mqrig.errors import CheckFailed, UsageError
 from mqrig.settings import DEFAULT_FILE, load_settings
 from mqrig.text import counted, printable
 
@@ -50,10 +51,12 @@ def _checks(
 ) -> Iterator[Check]:
     settings = load_settings(config)
     address = settings.broker_address(broker)
+    if address and address.websocket:
+        raise UsageError("--broker: a board has no WebSocket; use mqtt:// or mqtts://")
     yield from machine.check_tools()
     yield from machine.check_ports(port)
     yield from machine.check_settings(settings, config or DEFAULT_FILE)
-    if app:
+    if (app := app or paths.default_app()) != paths.DEFAULT_APP:
         yield machine.check_app(app)
     if address:
         yield from check_broker(address, settings)

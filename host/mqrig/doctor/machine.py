@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import stat
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
@@ -66,9 +67,10 @@ def _port(port: str) -> Check:
     if "://" in port:
         return Check("port", "skip", f"{port} is a URL, which only opening it would test")
     try:
-        os.stat(port)
-        if not Path(port).is_char_device():
-            raise OSError
+        if not stat.S_ISCHR(os.stat(port).st_mode):
+            return Check(
+                "port", "fail", f"{port} is not a serial port; leave out --port to find one"
+            )
         if not os.access(port, os.R_OK | os.W_OK):
             raise PermissionError(errno.EACCES, port)
     except OSError as error:

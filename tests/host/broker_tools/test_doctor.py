@@ -145,6 +145,12 @@ def test_settings_that_a_board_would_trip_over(tmp_path, changes, state, detail)
     assert (check.state, detail in check.detail) == (state, True)
 
 
-def test_an_app_that_does_not_compile(tmp_path):
-    (tmp_path / "app.py").write_text("def broken(:\n")
-    assert machine.check_app(tmp_path / "app.py").state == "fail"
+def test_a_websocket_proves_nothing_for_a_board(mqrig, mosquitto):
+    run = mqrig("doctor", "--broker", mosquitto.address_for("ws"))
+    assert (run.code, "no WebSocket" in run.err) == (2, True)
+
+
+def test_the_projects_own_app_is_compiled_as_flash_would(mqrig, tmp_path):
+    (tmp_path / "main.py").write_text("def broken(:\n")
+    checks = mqrig("doctor", "--json").json()["checks"]
+    assert {each["name"]: each["state"] for each in checks}["app"] == "fail"
