@@ -49,7 +49,7 @@ class Node:
         elif name == "telemetry":
             self._take_reading(document, None if retained else now_s)
         elif name.startswith("state/"):
-            self._take_value(name.removeprefix("state/"), document.get("value"))
+            self._take_state(name.removeprefix("state/"), payload, document)
 
     def excuse(self, now_s: float) -> None:
         """We were cut off ourselves, so its silence up to now says nothing."""
@@ -92,6 +92,12 @@ class Node:
         data = document.get("data", {})
         for key, value in (data if isinstance(data, dict) else {"data": data}).items():
             self._take_value(key, value)
+
+    def _take_state(self, name: str, payload: bytes, document: dict[str, Any]) -> None:
+        if payload:  # Other firmware sends the bare value.
+            self._take_value(name, document.get("value", excerpt(payload, _MAX_TEXT)))
+        else:
+            self.values.pop(excerpt(name, _MAX_TEXT), None)
 
     def _take_value(self, key: str, value: object) -> None:
         if isinstance(value, dict | list):

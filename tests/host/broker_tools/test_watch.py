@@ -54,6 +54,12 @@ def test_a_node_that_promised_nothing_is_never_overdue(messages):
     assert not node_with(*messages).overdue(NOW_S + 10**6, GRACE_S)
 
 
+def test_a_state_may_be_a_bare_value_and_goes_when_it_is_cleared():
+    states = [("state/pump", {"value": None}), ("state/door", "open"), ("state/fan", {"value": 1})]
+    node = node_with(*((*each, True, 0) for each in states), ("state/fan", "", False, 1))
+    assert node.values == {"pump": None, "door": "open"}
+
+
 def test_our_own_outage_is_not_held_against_a_node():
     node = node_with(*stored("online", 0), ("health", {}, False, 1))
     node.excuse(NOW_S + 500)
