@@ -37,13 +37,13 @@ def test_idle_cpu_on_the_virtual_board(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("load", "count"), [("tasks", 100), ("subscriptions", 50), ("backlog", 300)]
+    ("load", "count"), [("tasks", 300), ("subscriptions", 50), ("backlog", 300)]
 )
 def test_ten_times_the_load(arena, address, load, count):
     job = {"load": load, "heap_bytes": 2_000_000}
     runs = interleave(
         [count, 10 * count],
-        7,
+        15,
         lambda size: arena.result("grow.py", MQNODE, address, count=size, **job),
     )
     time_ratio, memory_ratio = (

@@ -64,6 +64,7 @@ def held_bytes():
 def main(job):
     node = Node(job["settings"])
     serve_until(node, lambda: node.online and not node.link.session.inflight)
+    bytearray(gc.mem_free() * 3 // 4)  # So that Linux's page faults are not timed.
     steps = globals()[job["load"]](node, job["count"])
     before, started = held_bytes(), ticks_us()
     next(steps)
