@@ -11,13 +11,14 @@ from mqrig.address import BrokerAddress
 from mqrig.boards.log import LogLine
 from mqrig.boards.virtual import VirtualBoard
 from mqrig.boards.virtual.kept_flash import default_folder, open_flash
-from mqrig.brokers.choice import Broker, choose_broker, open_broker
+from mqrig.brokers.choice import Broker, choose_for_board, open_broker
 from mqrig.deploy.app import read_app
 from mqrig.deploy.bundle import Deployment
-from mqrig.errors import RigError, UsageError
+from mqrig.errors import RigError
 from mqrig.remote import RemoteNode
 from mqrig.settings import DEFAULT_FILE, change_settings, load_settings
 from mqrig.sweep import sweep
+from mqrig.text import counted
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,10 @@ class Rehearsal:
         yield from self._new_lines(0)
 
     def _new_lines(self, timeout_s: float) -> list[LogLine]:
-        lines, self._mark = self.board.log.read(self._mark, timeout_s)
+        since = self._mark
+        lines, self._mark = self.board.log.read(since, timeout_s)
+        if missed := self._mark - since - len(lines):
+            log.warning("Skipped %s: the app prints too fast to show", counted(missed, "line"))
         return [line for line in lines if not _REPL_GREETING.fullmatch(line.text)]
 
 
@@ -68,9 +72,7 @@ def rehearse(
     if node_id is not None:
         settings = change_settings(settings, {"id": node_id})
     read_app(app)
-    choice = choose_broker(broker, settings)
-    if isinstance(choice, BrokerAddress) and choice.websocket:
-        raise UsageError("--broker: a board has no WebSocket; use mqtt:// or mqtts://")
+    choice = choose_for_board(broker, settings)
     visiting = broker is not None and isinstance(choice, BrokerAddress)
     # A visit has a flash of its own, so that other rehearsals' readings are not drained there.
     home = (config or DEFAULT_FILE).resolve().parent if settings.id else app.resolve()
@@ -79,7 +81,7 @@ def rehearse(
     )
     with ExitStack() as stack:
         kept = stack.enter_context(open_flash(folder, blank))
-        opened = stack.enter_context(open_broker(choice))
+        opened = stack.enter_context(open_broker(choice, schemes=["mqtts"]))
         if visiting and node_id is None:
             alias = f"{(settings.id or 'esp32')[:40]}-virtual-{kept.unique_id[1:].hex()}"
             settings = change_settings(settings, {"id": alias})
@@ -87,8 +89,11 @@ def rehearse(
             stack.callback(_clear_retained, opened, settings.prefix, alias)
         board = stack.enter_context(VirtualBoard(flash=kept.files, unique_id=kept.unique_id))
         log.info("%s: %s", "Private broker" if opened.private else "Broker", opened.address)
+        address = opened.address_like(settings)
+        if address != opened.address:
+            log.info("The node uses its TLS port, %d, as the settings ask for TLS", address.port)
         log.info("Virtual board on %s, its files in %s", board.port, board.flash)
-        board.start(Deployment(app, settings, opened.address))
+        board.start(Deployment(app, settings, address))
         yield Rehearsal(board)
 
 

@@ -12,7 +12,8 @@ from mqrig import paths
 from mqrig.address import BrokerAddress, is_loopback
 from mqrig.boards import open_board
 from mqrig.boards.base import Board
-from mqrig.brokers.choice import Broker, choose_broker, open_broker
+from mqrig.boards.virtual import VirtualBoard
+from mqrig.brokers.choice import Broker, choose_for_board, open_broker
 from mqrig.brokers.features import examine
 from mqrig.brokers.proxy import FaultProxy
 from mqrig.client import Client, Message
@@ -58,9 +59,7 @@ class Rig:
         settings = settings or Settings()
         self._port = port
         self._wants_proxy = proxy
-        self._choice = choose_broker(broker, settings, follow_settings=port is None)
-        if isinstance(self._choice, BrokerAddress) and self._choice.websocket:
-            raise UsageError("--broker: a board has no WebSocket; use mqtt:// or mqtts://")
+        self._choice = choose_for_board(broker, settings, follow_settings=port is None)
         self._made_up_id = node_id is None
         token = secrets.token_hex(4)
         own = settings if isinstance(self._choice, str) else Settings(prefix=f"mqrig/{token}")
@@ -107,16 +106,24 @@ class Rig:
         return f"{self.prefix}/{self.id}/{name}"
 
     def start(
-        self, app: Path | str | None = None, *, tls: bool = False, wait: bool = True, **changes: Any
+        self,
+        app: Path | str | None = None,
+        *,
+        tls: bool | None = None,
+        wait: bool = True,
+        **changes: Any,
     ) -> None:
         """Install an app, reset the board and wait until the node is online.
 
+        A private broker is reached with TLS if `tls` says so, or else if the settings' broker is.
         `changes` are sections of the settings, for this start only: `loop={"health_s": 1}`.
         """
         if {"id", "prefix"} & set(changes):
             raise UsageError("a rig keeps its id and prefix; give them when it is made")
         settings = change_settings(self.settings, changes)
         address = self.broker.address_for("mqtts") if tls else self.broker.address
+        if tls is None:
+            address = self.broker.address_like(settings)
         self.deploy(Deployment(Path(app or self.app), settings, address, rig=True), wait)
 
     def deploy(self, deployment: Deployment, wait: bool = True) -> None:
@@ -174,7 +181,7 @@ class Rig:
                 f"a fault proxy would open {address} to the network without a login;"
                 " leave out --broker, or give one that the board reaches by itself"
             )
-        if address.tls and address.host != self.board.host_address():
+        if address.tls and address.host != self.board.host_address() and self._port:
             raise UsageError(
                 f"the certificate of {address} cannot vouch for a fault proxy; leave out --broker"
             )
@@ -184,6 +191,9 @@ class Rig:
         """The broker's address as the board must use it."""
         if self.proxy:
             self.proxy.upstream = address
+            if address.tls and isinstance(self.board, VirtualBoard):
+                self.board.divert(address.host, address.port, self.proxy.address.port)
+                return address  # The certificate vouches for the broker's own name.
             address = dataclasses.replace(address, port=self.proxy.address.port)
         elif not self.broker.private and not (address.is_loopback and self.board.kind == "serial"):
             return address

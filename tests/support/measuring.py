@@ -4,7 +4,10 @@ import itertools
 import re
 from contextlib import contextmanager
 
+from rich.console import Console
+
 from mqrig.client import Client
+from mqrig.report.terminal import render
 from mqrig.stats import Summary
 
 _APP = """
@@ -72,6 +75,13 @@ def retained(address):
         messages = iter(inbox.wait, None)
         stored = itertools.takewhile(lambda message: message.topic != "the/end", messages)
         return {message.topic: message.payload for message in stored}
+
+
+def shown(result):
+    console = Console(width=80, color_system=None)
+    with console.capture() as capture:
+        console.print(render(result))
+    return capture.get()
 
 
 def codes(result):

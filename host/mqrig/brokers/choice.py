@@ -34,6 +34,13 @@ class Broker:
             raise UsageError(f"{self.address} has no known {scheme}:// port; leave out --broker")
         return self.private.address_for(scheme)
 
+    def address_like(self, settings: Settings) -> BrokerAddress:
+        """For a board: a private broker has TLS if the settings' one has, which it stands for."""
+        url = settings.broker.url
+        if self.private and url and BrokerAddress.parse(url).tls:
+            return self.address_for("mqtts")
+        return self.address
+
     def restart(self) -> None:
         if self.private is None:
             raise UsageError(f"{self.address} is not ours to restart; leave out --broker")
@@ -62,6 +69,15 @@ def choose_broker(
         return address
     log.info("Using a private broker, not the settings' %s; --broker URL chooses one", address)
     return PRIVATE_KINDS[0]
+
+
+def choose_for_board(
+    option: str | None, settings: Settings, follow_settings: bool = True
+) -> BrokerAddress | str:
+    choice = choose_broker(option, settings, follow_settings)
+    if isinstance(choice, BrokerAddress) and choice.websocket:
+        raise UsageError("--broker: a board has no WebSocket; use mqtt:// or mqtts://")
+    return choice
 
 
 @contextmanager

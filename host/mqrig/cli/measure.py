@@ -16,6 +16,7 @@ from mqrig.cli import options
 from mqrig.cli.output import err, out
 from mqrig.errors import CheckFailed, RigError, UsageError
 from mqrig.gate.budgets import Verdict, check, parse_budget, with_needs
+from mqrig.measure.findings import CRASH
 from mqrig.measure.matrix import AXES, add_matrix, parse_axes
 from mqrig.measure.plan import Plan, Progress
 from mqrig.measure.recovery import add_recovery
@@ -65,7 +66,8 @@ def command(
         int | None, _option("--connects", "N", "Connections to time (default: up to 20).", _PROBES)
     ] = None,
     matrix: Annotated[
-        str | None, _option("--matrix", "AXES", f"Compare all, or of {','.join(AXES)}.", _MORE)
+        str | None,
+        _option("--matrix", "AXES", f"Compare variants: all, or some of {','.join(AXES)}.", _MORE),
     ] = None,
     recovery: Annotated[
         bool, _option("--recovery", "", "Time three faults; takes three keep-alives.", _MORE)
@@ -105,6 +107,8 @@ def command(
     if device or echo_to or echo_from:
         given = {"port": port, "app": app, "id": node_id, "connects": connects, "matrix": matrix}
         _refuse_board_options({**given, "recovery": recovery})
+        if device and (echo_to or echo_from):
+            raise UsageError("--device is for mqnode and --echo-to for other firmware; give one")
         settings = change_settings(settings, {"id": device, "prefix": prefix or settings.prefix})
         with _progress() as progress:
             result = _over_mqtt(
@@ -121,6 +125,8 @@ def command(
         raise failure
     if failed := [str(verdict.budget) for verdict in verdicts if not verdict.passed]:
         raise CheckFailed(f"over budget: {', '.join(failed)}")
+    if any(finding.code == CRASH for finding in result.findings):
+        raise CheckFailed("the app crashed during the run; see the finding above")
 
 
 def _on_rig(
@@ -194,9 +200,11 @@ def _refuse_board_options(given: dict[str, object]) -> None:
             raise UsageError(f"--{name} needs a board, not --device or --echo-to; leave one out")
 
 
-def _check_writable(*files: Path | None) -> None:
+def _check_writable(json: Path | None, html: Path | None) -> None:
     """Now, so that no measurement is lost for want of a place to put it."""
-    for file in filter(None, files):
+    if json and html and json.resolve() == html.resolve():
+        raise UsageError(f"{json}: --html would overwrite --json; name two files")
+    for file in filter(None, (json, html)):
         place = file if file.exists() else file.parent
         if file.is_dir() or not (file.parent.is_dir() and os.access(place, os.W_OK)):
             raise UsageError(f"{file}: cannot be written; name a file in a folder of yours")

@@ -1,9 +1,11 @@
 """Says in plain words why a node is slow, and what to do about it."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from mqrig.boards.log import LogLine
 from mqrig.measure.path import Pairs
 from mqrig.measure.result import Blame, Finding, Probe, Result
 
@@ -19,6 +21,10 @@ _FEWEST_CLUMPS = 4
 _BEACONS_PER_S = (0.9, 11)
 _FAR_MS = 30
 _LONG_KEEPALIVE_S = 120
+_CRASH = re.compile(r"app crashed: (.*?)(?:; restart in .*)?|boot .*, reset: watchdog")
+_RESTART = re.compile(r"stopped|boot .*, reset: .*")
+
+CRASH = "crash"
 
 
 def explain(result: Result, broker_held_ms: float = 0, pairs: Pairs | None = None) -> list[Finding]:
@@ -31,6 +37,20 @@ def explain(result: Result, broker_held_ms: float = 0, pairs: Pairs | None = Non
         *_loss(result),
         *_keepalive(result),
     ]
+
+
+def explain_downtime(lines: Sequence[LogLine], sleeps: bool) -> list[Finding]:
+    """From the board's log during the run. An app that sleeps is meant to stop and boot."""
+    messages = [line.message for line in lines if line.level]
+    if crash := next(filter(None, map(_CRASH.fullmatch, messages)), None):
+        text = f"The app crashed during the run: {crash[1] or 'the watchdog reset the board'}."
+        remedy = "Fix that exception." if crash[1] else "Find the code that never returns."
+        return [Finding(code=CRASH, text=text, remedy=f"{remedy} --html has the serial log.")]
+    if not sleeps and (ending := next(filter(_RESTART.fullmatch, messages), None)):
+        what = "The app stopped" if ending == "stopped" else "The board restarted"
+        remedy = "Look for node.stop() or machine.reset() in the app, and check the power supply."
+        return [Finding(code="downtime", text=f"{what} during the run.", remedy=remedy)]
+    return []
 
 
 def _blocks(blame: Blame) -> bool:
@@ -120,6 +140,10 @@ def _distance(result: Result) -> Iterator[Finding]:
     # Among few probes even the quickest has waited a while for a slow loop.
     if rtt.min - (rtt.p95 - rtt.min) * 7 / rtt.n < _FAR_MS:
         return
+    # A round trip that is no longer than the gap in which it arrived says nothing of the way.
+    beyond_ms = [each.rtt_ms - (each.gap_ms or 0) for each in result.probes if each.rtt_ms]
+    if np.quantile(beyond_ms, 0.95) < _FAR_MS:
+        return
     text = f"Even the quickest round trip takes {rtt.min:.0f} ms: the way there is long."
     if (own := result.metrics.get("broker_rtt_ms")) and own.min is not None:
         text += f" The leg between this machine and the broker takes {own.min:.0f} ms of that."
@@ -134,7 +158,7 @@ def _loss(result: Result) -> Iterator[Finding]:
         yield Finding(
             code="loss",
             text=f"{lost} of {sent} probes got no answer. TCP loses nothing while it is connected,"
-            " so the link broke or stood still, or a queue overflowed.",
+            " so the node was down or stuck, the link broke or stood still, or a queue overflowed.",
             remedy="Look for reconnects in the node's log, and check its signal and power supply."
             " Send what must arrive at QoS 1.",
         )

@@ -23,6 +23,10 @@ class Gaps(BaseModel):
     late: list[_Counts]
     skipped: int
 
+    def listening(self) -> float:
+        """The share (0 to 1) of the time in which a message would have been read at once."""
+        return max(1 - sum(total_us for _, total_us, _ in self.bins) / self.elapsed_us, 0)
+
     def schedule_jitter(self) -> Summary:
         """How late tasks started. A period that was skipped altogether counts as lost."""
         return Summary.of_histogram(_in_ms(self.late), lost=self.skipped)

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 import random
-import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +17,7 @@ from mqrig.measure.node_probes import Spell, node_prober, probe_with_gaps
 from mqrig.measure.plan import RADIO_RATE_PER_S, SLOW_RATE_PER_S, Plan
 from mqrig.measure.result import Cell, Result
 from mqrig.rig import Rig
+from mqrig.scratch import ScratchFolder
 from mqrig.settings import change_settings
 
 AXES = ("tls", "qos", "size", "rate", "power", "loop")
@@ -34,7 +34,7 @@ _SLEEPY_RATE_PER_S = 0.5  # That loop takes one message a second; more would onl
 class _Install:
     """The part of a variant that takes a new deployment."""
 
-    tls: bool = False
+    flip_tls: bool = False
     wait: str = ""
     stock_pause_ms: int | None = None
 
@@ -82,7 +82,7 @@ def _take_turns(
     rig: Rig, baseline: Deployment, turns: Sequence[_Variant], plan: Plan, rate_per_s: float
 ) -> None:
     installed, done = _Install(), itertools.count()
-    with tempfile.TemporaryDirectory(prefix="mqrig-loops-") as folder:
+    with ScratchFolder("loops") as folder:
         for install, turn in itertools.groupby(turns, key=lambda variant: variant.install):
             if install != installed:
                 rig.deploy(_deployment(rig, baseline, install, Path(folder)))
@@ -96,13 +96,14 @@ def _take_turns(
 
 def _variants(result: Result, rig: Rig, plan: Plan, axes: Collection[str]) -> Iterator[_Variant]:
     if "tls" in axes and rig.broker.private:
-        yield _Variant("tls", "TLS", _Install(tls=True))
+        name = "without TLS" if result.conditions.get("tls") else "TLS"
+        yield _Variant("tls", name, _Install(flip_tls=True))
     elif "tls" in axes:
         result.notes.append("Plain against TLS needs a private broker, so it was left out.")
     if "qos" in axes:
         yield _Variant("qos", f"QoS {1 - plan.qos}", qos=1 - plan.qos)
     for size in _SIZES_BYTES if "size" in axes else ():
-        if size != plan.payload_bytes and size < rig.settings.broker.max_message_bytes:
+        if size != plan.payload_bytes and size <= rig.settings.broker.max_message_bytes:
             yield _Variant("size", f"{size} bytes", payload_bytes=size)
     yield from _radio(result, rig, axes)
     if "loop" in axes:
@@ -130,6 +131,8 @@ def _loops(result: Result, rig: Rig) -> Iterator[_Variant]:
     if rig.broker.address.tls:
         result.notes.append("The stock umqtt loops speak plain MQTT only, so they were left out.")
         return
+    if result.conditions.get("tls"):
+        result.notes.append("The stock umqtt loops ran without TLS.")
     yield _Variant("loop", "stock umqtt, polled fast", _Install(stock_pause_ms=1), qos=0)
     sleepy = _Install(stock_pause_ms=1000)
     yield _Variant("loop", "stock umqtt, sleep(1)", sleepy, qos=0, rate_per_s=_SLEEPY_RATE_PER_S)
@@ -144,14 +147,16 @@ def _shuffled(variants: Sequence[_Variant]) -> list[_Variant]:
 
 
 def _deployment(rig: Rig, baseline: Deployment, install: _Install, folder: Path) -> Deployment:
-    if install.tls:
-        return dataclasses.replace(baseline, broker=rig.broker.address_for("mqtts"))
+    if install.flip_tls:
+        scheme = "mqtt" if baseline.broker.tls else "mqtts"
+        return dataclasses.replace(baseline, broker=rig.broker.address_for(scheme))
     if install.wait:
         settings = change_settings(baseline.settings, {"loop": {"wait": install.wait}})
         return dataclasses.replace(baseline, settings=settings)
     if install.stock_pause_ms is None:
         return baseline
-    return dataclasses.replace(baseline, app=write_stock_app(folder, install.stock_pause_ms))
+    app = write_stock_app(folder, install.stock_pause_ms)
+    return dataclasses.replace(baseline, app=app, broker=rig.broker.address)
 
 
 def _take_turn(rig: Rig, variant: _Variant, plan: Plan, usual_per_s: float) -> None:
@@ -174,7 +179,7 @@ def _take_turn(rig: Rig, variant: _Variant, plan: Plan, usual_per_s: float) -> N
         variant.spells.append(probe_with_gaps(rig.node, prober, kinds, rate_per_s, variant.name))
         if variant.flip_power_save:
             rig.control("power_save", on=power_save)
-    connects = phases.reported(rig.node, "connect_ms", rig.started_at)
+    connects = phases.Reports(rig.node, rig.started_at).read("connect_ms")
     variant.connects += [each for each in connects[:1] if each not in variant.connects]
 
 

@@ -18,16 +18,30 @@ _CONNECTS, _CONNECTS_TIME_S = 20, 3
 _WAKES, _WAKES_TIME_S = 10, 15
 _LONGEST_SLEEP_AWAITED_MS = 5000
 _WAKE_TIMEOUT_S = 30
+_COLD_STARTS = "Long sleeps were ended by a reset, so those wakes are cold starts."
 
 Times = dict[str, float]
 
 
-def reported(node: RemoteNode, key: str, since: int) -> list[Times]:
-    """The phases under `key`, once for each connection since the mark."""
-    infos = (json_object(message.payload) for message in node.seen("info", since))
-    by_connection = {f"{info.get('boot')} {info.get('connects')}": info for info in infos}
-    found = (_times(info.get(key)) for info in by_connection.values())
-    return [times for times in found if "total" in times]
+class Reports:
+    """The node's times since a mark, once for each connection.
+
+    Call `read` now and then during a long series, since the node keeps only its latest messages.
+    """
+
+    def __init__(self, node: RemoteNode, since: int) -> None:
+        self._node = node
+        self._since = since
+        self._times: dict[str, dict[str, Times]] = {"connect_ms": {}, "awake_ms": {}}
+
+    def read(self, metric: str) -> list[Times]:
+        since, self._since = self._since, self._node.mark()
+        for message in self._node.seen("info", since):
+            info = json_object(message.payload)
+            for key, by_connection in self._times.items():
+                if "total" in (times := _times(info.get(key))):
+                    by_connection[f"{info.get('boot')} {info.get('connects')}"] = times
+        return list(self._times[metric].values())
 
 
 def connect_time(connects: Sequence[Times]) -> Summary:
@@ -37,8 +51,8 @@ def connect_time(connects: Sequence[Times]) -> Summary:
     )
 
 
-def add_phases(result: Result, node: RemoteNode, since: int) -> None:
-    connects, wakes = reported(node, "connect_ms", since), reported(node, "awake_ms", since)
+def add_phases(result: Result, reports: Reports) -> None:
+    connects, wakes = reports.read("connect_ms"), reports.read("awake_ms")
     result.metrics["connect_ms"] = connect_time(connects)
     result.phases["connect_ms"] = _by_phase([*connects[:1], *map(_really_done, connects[1:])])
     if wakes:
@@ -47,32 +61,36 @@ def add_phases(result: Result, node: RemoteNode, since: int) -> None:
 
 
 def add_connects(result: Result, rig: Rig, plan: Plan) -> None:
-    lost = 0
+    reports, lost = Reports(rig.node, rig.started_at), 0
     try:
         if rig.node.status == "online":
-            _repeat_connect(rig, plan)
+            _repeat_connect(rig, plan, reports)
         else:
             result.notes.append(f"The node was {rig.node.status} at the end of the run.")
     except RigError as error:  # The probes' figures stand all the same.
         result.notes.append(f"A reconnect failed: {error}")
         lost = 1
-    add_phases(result, rig.node, rig.started_at)
+    add_phases(result, reports)
     result.metrics["connect_ms"].lost = lost
 
 
 def add_wakes(result: Result, rig: Rig, plan: Plan) -> None:
     result.notes.append("The app sleeps, so its wakes were timed in place of round trips.")
-    if _repeat_wake(rig, plan):
-        result.notes.append("Long sleeps were ended by a reset, so those wakes are cold starts.")
-    add_phases(result, rig.node, rig.started_at)
+    reports, lost = Reports(rig.node, rig.started_at), 0
+    try:
+        _repeat_wake(rig, plan, reports, result.notes)
+    except RigError as error:  # The earlier wakes stand all the same.
+        result.notes.append(f"A wake failed: {error}")
+        lost = 1
+    add_phases(result, reports)
+    result.metrics.setdefault("awake_ms", Summary.of([])).lost = lost
 
 
-def _repeat_connect(rig: Rig, plan: Plan) -> None:
+def _repeat_connect(rig: Rig, plan: Plan, reports: Reports) -> None:
     """As often as asked; by default as often as fits in a few seconds, and politeness allows."""
     wanted = plan.connects or (1 if rig.broker.remote else _CONNECTS)
     deadline = math.inf if plan.connects else time.monotonic() + _CONNECTS_TIME_S
-    earlier = reported(rig.node, "connect_ms", rig.started_at)
-    takes_s = (connect_time(earlier).min or 0) / 1000
+    takes_s = (connect_time(reports.read("connect_ms")).min or 0) / 1000
     for done in range(1, wanted):
         started_s = time.monotonic()
         if started_s + takes_s > deadline:
@@ -82,28 +100,25 @@ def _repeat_connect(rig: Rig, plan: Plan) -> None:
         rig.control("reconnect")
         rig.wait_online(*marks)
         rig.node.wait("info", since=marks[0])
+        reports.read("connect_ms")
         takes_s = time.monotonic() - started_s
 
 
-def _repeat_wake(rig: Rig, plan: Plan) -> int:
-    """Let a sleeping node wake several times. Returns how many of its sleeps were cut short."""
+def _repeat_wake(rig: Rig, plan: Plan, reports: Reports, notes: list[str]) -> None:
     wanted = plan.samples or max(_WAKES, plan.at_least)
     bounded = not (plan.samples or plan.at_least)
     deadline = time.monotonic() + _WAKES_TIME_S if bounded else math.inf
-    resets = 0
-    while (done := len(reported(rig.node, "awake_ms", rig.started_at))) < wanted:
-        if time.monotonic() > deadline:
-            break
+    while (done := len(reports.read("awake_ms"))) < wanted and time.monotonic() < deadline:
         plan.progress("Timing wakes", done, wanted)
         mark, sleep_ms = rig.node.mark(), rig.node.info.get("sleep_ms", 0)
         if rig.broker.remote:
             time.sleep(2)  # Each wake is a burst of messages.
         if sleep_ms > _LONGEST_SLEEP_AWAITED_MS:
             rig.board.reset()
-            resets += 1
+            if _COLD_STARTS not in notes:
+                notes.append(_COLD_STARTS)
         if not rig.node.wait("status", lambda each: each.text == "sleeping", mark, _WAKE_TIMEOUT_S):
-            break
-    return resets
+            raise RigError(f"the node did not go back to sleep in {_WAKE_TIMEOUT_S:g} s")
 
 
 def _times(value: object) -> Times:

@@ -50,7 +50,7 @@ class Plan:
             raise UsageError(f"--rate: give 0.01 to {MAX_RATE_PER_S} probes a second")
 
     def check_fits(self, max_message_bytes: int) -> None:
-        if self.payload_bytes >= max_message_bytes:
+        if self.payload_bytes > max_message_bytes:
             raise UsageError(
                 f"--payload-bytes: the node skips messages over {max_message_bytes} bytes;"
                 " raise max_message_bytes under [broker]"

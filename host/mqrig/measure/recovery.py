@@ -31,20 +31,23 @@ def add_recovery(result: Result, rig: Rig, plan: Plan) -> None:
     try:
         plan.progress("Recovery: the broker goes away", 0, 3)
         away = faults.ride_out("broker away", faults.remove_broker)
-        result.recovery.append(away)
+        _add(result, away, "recover_ms", away.back_ms)
         plan.progress("Recovery: the link goes silent", 1, 3)
         silence = faults.ride_out("silent link", faults.silence_link)
-        result.recovery.append(silence)
+        _add(result, silence, "detect_ms", silence.noticed_ms)
         plan.progress("Recovery: the power is cut", 2, 3)
-        result.recovery.append(faults.cut_power())
+        cut = faults.cut_power()
+        _add(result, cut, "will_ms", cut.noticed_ms)
     except Unsupported as reason:
         result.notes.append(f"No power cut was timed: {reason}.")
     finally:
         rig.proxy.heal()
         rig.client.unsubscribe(rig.topic("telemetry"))
-    will_ms = result.recovery[-1].noticed_ms if len(result.recovery) == 3 else None
-    times_ms = {"will_ms": will_ms, "detect_ms": silence.noticed_ms, "recover_ms": away.back_ms}
-    result.metrics |= {name: Summary.of([ms]) for name, ms in times_ms.items() if ms is not None}
+
+
+def _add(result: Result, outage: Outage, metric: str, time_ms: float | None) -> None:
+    result.recovery.append(outage)
+    result.metrics[metric] = Summary.of([] if time_ms is None else [time_ms])
 
 
 class Faults:

@@ -30,8 +30,9 @@ METRICS = {
     "detect_ms": "Silence to detection",
     "recover_ms": "Broker back to online",
 }
-# Phases that are not in `connect_ms`, because only some connections have them.
-BESIDE_CONNECT = ("wifi", "clock")
+HEADLINES = ("connect_ms", "rtt_ms", "puback_ms", "loop_delay_ms", "awake_ms")
+# Phases that are not in `connect_ms`, because only some connections have them, with their labels.
+BESIDE_CONNECT = {"wifi": "Joining Wi-Fi", "clock": "Setting the clock"}
 
 
 class Probe(BaseModel):
@@ -92,7 +93,7 @@ class Result(BaseModel):
     broker: dict[str, str] = {}
     """`kind` is mosquitto, rabbitmq or outside; `url` has no login."""
     conditions: dict[str, str | bool | int | float] = {}
-    """app, qos, payload_bytes, rate_per_s, keepalive_s, power_save."""
+    """app, tls, qos, payload_bytes, rate_per_s, keepalive_s, power_save."""
     metrics: dict[str, Summary] = {}
     phases: dict[str, dict[str, Summary]] = {}
     """The parts of `connect_ms` and `awake_ms`, in the order in which they happen."""

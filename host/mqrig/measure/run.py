@@ -5,7 +5,7 @@ from collections.abc import Callable
 from mqrig.brokers.choice import Broker
 from mqrig.errors import RigError, UsageError
 from mqrig.measure import phases, replies
-from mqrig.measure.findings import explain
+from mqrig.measure.findings import explain, explain_downtime
 from mqrig.measure.gaps import loop_delay
 from mqrig.measure.node_probes import Spell, node_prober, probe_with_gaps
 from mqrig.measure.path import Pairs, time_broker, time_pairs
@@ -39,12 +39,15 @@ def measure(rig: Rig, plan: Plan | None = None) -> Result:
     if rig.reset_to_online_ms is not None:
         result.metrics["reset_to_online_ms"] = Summary.of([rig.reset_to_online_ms])
     rate_per_s = LOCAL_RATE_PER_S if rig.board.kind == "virtual" else RADIO_RATE_PER_S
+    log_mark = rig.board.log.mark()
     try:
         _probe_node(result, node, plan, rate_per_s, rig.started_at, rig.last_trouble)
     except _FellAsleep:
         phases.add_wakes(result, rig, plan)
     else:
         phases.add_connects(result, rig, plan)
+    sleeps = "awake_ms" in result.metrics
+    result.findings[:0] = explain_downtime(rig.board.log.lines(log_mark), sleeps)
     if trouble := rig.last_trouble():
         result.notes.append(f"The node's last complaint: {trouble}")
     result.log = rig.log_lines()
@@ -69,7 +72,7 @@ def measure_device(broker: Broker, prefix: str, node_id: str, plan: Plan) -> Res
             _probe_node(result, node, plan, RADIO_RATE_PER_S, 0, lambda: None)
         except _FellAsleep:
             result.notes.append("The node sleeps; these are its own figures for its last wake.")
-        phases.add_phases(result, node, 0)
+        phases.add_phases(result, phases.Reports(node, 0))
     return _in_order(result)
 
 
@@ -135,13 +138,19 @@ def _add_spell(result: Result, spell: Spell) -> None:
     if spell.gaps is None:
         metrics["loop_delay_ms"] = Summary.of([], lost=1)
         result.notes.append(
-            "The node gave no record of its loop: it restarted or went offline, or another"
-            " measurement took over."
+            "The node gave no record of its loop: the loop is stuck, the node restarted or went"
+            " offline, or another measurement took over."
         )
         return
     metrics["loop_delay_ms"], result.blame = loop_delay([spell.gaps]), spell.gaps.blame()
+    result.notes.append(
+        f"Loop delay covers every moment of {spell.gaps.elapsed_us / 1e6:.1f} s. For"
+        f" {spell.gaps.listening():.1%} of that time, a message would have been read at once."
+    )
     if (jitter := spell.gaps.schedule_jitter()).n:
         metrics["schedule_jitter_ms"] = jitter
+    if jitter.lost:
+        result.notes.append("Lost under schedule jitter are the periods that tasks had to skip.")
 
 
 def _time_path_and_explain(

@@ -5,12 +5,11 @@ from functools import partial
 from pathlib import Path
 
 from mqrig.gate.budgets import Verdict
-from mqrig.measure.result import BESIDE_CONNECT, METRICS, Result
+from mqrig.measure.result import BESIDE_CONNECT, HEADLINES, METRICS, Result
 from mqrig.report import plots
 from mqrig.report.page import plot, write_page
 from mqrig.stats import Summary
 
-_HEADLINES = ("connect_ms", "rtt_ms", "puback_ms", "loop_delay_ms", "awake_ms")
 _DISTRIBUTIONS = ("rtt_ms", "loop_delay_ms", "puback_ms")
 
 
@@ -25,14 +24,14 @@ def write_html(result: Result, path: Path, verdicts: Sequence[Verdict] = ()) -> 
         verdicts=verdicts,
         labels=METRICS,
         metrics=metrics,
-        headlines={name: measured[name] for name in _HEADLINES if name in measured},
+        headlines={name: measured[name] for name in HEADLINES if name in measured},
         distributions=curves and plot(partial(plots.distributions, metrics=curves)),
         phases=list(_phase_plots(result)),
         round_trips=result.probes
         and plot(partial(plots.round_trips, probes=result.probes), wide=True),
         thinned=len(result.probes) > plots.MAX_PROBE_BARS,
         matrix_metrics=[
-            name for name in _HEADLINES if any(name in cell.metrics for cell in result.matrix)
+            name for name in HEADLINES if any(name in cell.metrics for cell in result.matrix)
         ],
     )
 

@@ -8,11 +8,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from mqrig.measure.result import BESIDE_CONNECT, METRICS, Cell, Finding, Result
+from mqrig.measure.result import BESIDE_CONNECT, HEADLINES, METRICS, Cell, Finding, Result
 from mqrig.stats import FIGURES, Summary
 from mqrig.text import printable
 
-_HEADLINE = ("connect_ms", "rtt_ms", "puback_ms", "loop_delay_ms", "awake_ms")
 _IN_RECOVERY_TABLE = ("will_ms", "detect_ms", "recover_ms")
 _TASKS_SHOWN = 4
 _BOARDS = {
@@ -69,21 +68,30 @@ def _setup(result: Result) -> Table:
 def _figures(result: Result) -> Table:
     table = _table("ms", "n", *FIGURES, "lost")
     shown = [name for name in result.metrics if name not in _IN_RECOVERY_TABLE]
-    for name in (name for name in shown if name in _HEADLINE):
+    for name in (name for name in shown if name in HEADLINES):
         table.add_row(Text(METRICS[name], "bold"), *_cells(result.metrics[name]))
-        shown_below = name == "connect_ms" and "awake_ms" in result.phases
-        for phase, summary in () if shown_below else result.phases.get(name, {}).items():
-            extra = " (extra)" if name == "connect_ms" and phase in BESIDE_CONNECT else ""
-            table.add_row(_text(f"  {phase}{extra}"), *_cells(summary), style="dim")
+        for label, summary in _phase_rows(result, name):
+            table.add_row(_text(label), *_cells(summary), style="dim")
     table.add_section()
-    for name in (name for name in shown if name not in _HEADLINE):
+    for name in (name for name in shown if name not in HEADLINES):
         table.add_row(METRICS[name], *_cells(result.metrics[name]))
     return table
 
 
+def _phase_rows(result: Result, metric: str) -> list[tuple[str, Summary]]:
+    """Only the phases that add up to the metric are indented under it."""
+    if metric == "connect_ms" and "awake_ms" in result.phases:
+        return []  # They are shown under the wake.
+    parts = result.phases.get(metric, {})
+    beside = BESIDE_CONNECT if metric == "connect_ms" else {}
+    within = [(f"  {name}", each) for name, each in parts.items() if name not in beside]
+    return within + [(label, parts[name]) for name, label in beside.items() if name in parts]
+
+
 def _cells(summary: Summary) -> list[RenderableType]:
     figures = (milliseconds(getattr(summary, figure)) for figure in FIGURES)
-    return [str(summary.n), *figures, _count_lost(summary.lost)]
+    count = "all" if summary.elapsed else str(summary.n)  # Its `n` counts gaps, not messages.
+    return [count, *figures, _count_lost(summary.lost)]
 
 
 def _blame(result: Result) -> Table:

@@ -2,19 +2,19 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from rich.console import Console
 
 from mqrig import processes
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.measure.result import Blame, Finding, Result
-from mqrig.report.terminal import render
-from support.measuring import blocking_app, retained, write_app
+from mqrig.stats import Bin, Summary
+from support.measuring import blocking_app, codes, retained, shown, write_app
 
 MEASURE = [sys.executable, "-m", "mqrig", "measure"]
 
@@ -22,9 +22,8 @@ MEASURE = [sys.executable, "-m", "mqrig", "measure"]
 def test_a_loop_that_blocks_for_a_second_is_reported_and_breaks_its_budget(mqrig, tmp_path):
     budgets = ["--budget", "loop_delay_ms.p95<50", "--budget", "rtt_ms.lost<1"]
     files = ["--json", "out.json", "--html", "out.html"]
-    done = mqrig(
-        "measure", "--app", blocking_app(tmp_path, 1000), "--samples", 60, *budgets, *files
-    )
+    counts = ["--samples", 60, "--connects", 1]
+    done = mqrig("measure", "--app", blocking_app(tmp_path, 1000), *counts, *budgets, *files)
     assert done.code == 1, done.err
     assert "Probing..." in done.err
     assert "over budget: loop_delay_ms.p95<50\n" in done.err
@@ -53,6 +52,27 @@ def test_a_further_measurement_that_fails_loses_no_figure(mqrig, tmp_path):
     assert Result.load(tmp_path / "out.json").metrics["awake_ms"].n >= 1
 
 
+def test_a_crash_in_mid_run_is_named_and_fails_the_run(mqrig, tmp_path, monkeypatch):
+    monkeypatch.setattr("mqrig.measure.gaps.TIMEOUT_S", 1)
+    body = """
+while not node.gaps.recording:
+    node.step()
+    time.sleep_ms(1)
+for _ in range(200):
+    node.step()
+    time.sleep_ms(1)
+raise ValueError("no sensor")
+"""
+    app = write_app(tmp_path, body)
+    done = mqrig("measure", "--app", app, "--samples", 80, "--connects", 1, "--json", "out.json")
+    assert done.code == 1, done.err
+    assert "crashed during the run" in done.err
+    result = Result.load(tmp_path / "out.json")
+    assert codes(result)[0] == "crash"
+    assert "ValueError: no sensor" in result.findings[0].text
+    assert result.metrics["rtt_ms"].lost > 0
+
+
 def test_a_password_reaches_no_output(mqrig, tmp_path):
     with Mosquitto(login=True) as broker:
         address = broker.address
@@ -79,6 +99,11 @@ def test_ctrl_c_leaves_no_process_and_nothing_retained(tmp_path):
         assert retained(broker.address) == {}
 
 
+def test_ctrl_c_while_the_command_loads_is_no_traceback(mqrig, monkeypatch):
+    monkeypatch.setattr("mqrig.cli.build_app", lambda _: signal.default_int_handler(2, None))
+    assert mqrig("measure").code == 130
+
+
 def test_a_broker_that_is_not_there_is_exit_code_3(mqrig):
     done = mqrig("measure", "--broker", f"mqtt://127.0.0.1:{processes.free_port()}")
     assert (done.code, done.out) == (3, "")
@@ -89,6 +114,8 @@ def test_a_broker_that_is_not_there_is_exit_code_3(mqrig):
     ("arguments", "cause"),
     [
         ("--json missing/out.json", "cannot be written"),
+        ("--json out --html ./out", "name two files"),
+        ("--device shed --echo-to in --echo-from out", "give one"),
         ("--budget rtt<5", "write it like"),
         ("--app missing.py", "missing.py"),
         ("--broker localhost", "--broker: the URL"),
@@ -107,6 +134,24 @@ def test_bad_usage_is_refused_before_anything_starts(mqrig, monkeypatch, argumen
     assert cause in done.err
 
 
+def test_only_parts_of_the_connect_time_are_indented_and_gaps_are_no_sample_count():
+    one, gaps = Summary.of([1]), Summary.of_histogram([Bin(777, 7, 1)], elapsed=1000)
+    result = Result(
+        board={"kind": "virtual"},
+        broker={"kind": "outside", "url": "mqtt://here"},
+        metrics={"connect_ms": one, "loop_delay_ms": gaps},
+        phases={"connect_ms": {"wifi": one, "tcp": one, "mqtt": one}},
+    )
+    rows = re.findall(r"^( *\S.*?)  +(\w+)  +\d+\.\d\d ", shown(result), re.MULTILINE)
+    assert rows == [
+        ("Connect", "1"),
+        ("  tcp", "1"),
+        ("  mqtt", "1"),
+        ("Joining Wi-Fi", "1"),
+        ("Loop delay", "all"),
+    ]
+
+
 def test_a_devices_text_stays_text_in_the_terminal():
     nasty = "[red]\x1b[2J{url}"
     result = Result(
@@ -115,8 +160,5 @@ def test_a_devices_text_stays_text_in_the_terminal():
         blame=[Blame(task=nasty, gaps=1, mean_ms=1, max_ms=1, share=0.5)],
         findings=[Finding(code="blocking-task", text=nasty, remedy="none")],
     )
-    console = Console(width=120, color_system=None)
-    with console.capture() as capture:
-        console.print(render(result))
-    assert capture.get().count(r"[red]\x1b[2J{url}") == 4
-    assert "\x1b" not in capture.get()
+    assert shown(result).count(r"[red]\x1b[2J{url}") == 4
+    assert "\x1b" not in shown(result)

@@ -8,8 +8,10 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
+from mqrig.boards.log import LogLine
 from mqrig.errors import UsageError
 from mqrig.measure import replies
+from mqrig.measure.findings import explain, explain_downtime
 from mqrig.measure.gaps import Gaps
 from mqrig.measure.plan import Plan
 from mqrig.measure.probes import Exchange
@@ -68,6 +70,7 @@ def test_one_rare_stall_shows_in_the_maximum_and_leads_the_blame():
     tasks = {"mqnode": (5000, 100_000, 90), "rare": (1, 50_000, 50_000), "idle": (0, 0, 0)}
     gaps = Gaps(elapsed_us=10**7, bins=[*tasks.values()], tasks=tasks, late=[], skipped=0)
     assert [(each.task, each.share) for each in gaps.blame()] == [("rare", 0.005), ("mqnode", 0.01)]
+    assert gaps.listening() == pytest.approx(0.985)
 
 
 def test_a_round_trip_is_split_and_a_lost_probe_is_kept():
@@ -92,6 +95,29 @@ def test_one_way_times_keep_their_stated_bound(down_ms, up_ms):
 def test_a_clock_that_is_stepped_or_unset_gives_no_one_way_times():
     assert replies.one_way([echo(0, 1, 0, 1), echo(1, 1, 0, 1, clock_offset_ms=5000)]) is None
     assert replies.one_way([Exchange("echo", 0, 1, b"0 0 - mqnode\n")]) is None
+
+
+@pytest.mark.parametrize(("way_ms", "found"), [(0.2, []), (400, ["distance"])])
+def test_a_slow_loop_is_not_taken_for_a_long_way(way_ms, found):
+    waits_ms = np.linspace(500, 4000, 125).tolist()  # None came just before the socket was read.
+    echoes = [echo(at, way_ms, wait, way_ms, gap_ms=4000) for at, wait in enumerate(waits_ms)]
+    metrics = {"rtt_ms": replies.round_trips(echoes), "broker_rtt_ms": Summary.of([0.1])}
+    result = Result(board={"kind": "virtual"}, metrics=metrics, probes=replies.split(echoes))
+    assert [finding.code for finding in explain(result)] == found
+
+
+@pytest.mark.parametrize(
+    ("message", "sleeps", "found"),
+    [
+        ("boot shed, mqnode 1, reset: watchdog", True, ["crash"]),
+        ("boot shed, mqnode 1, reset: deep-sleep", True, []),
+        ("stopped", False, ["downtime"]),
+        ("the pump stopped", False, []),
+    ],
+)
+def test_the_log_tells_whether_the_app_kept_running(message, sleeps, found):
+    lines = [LogLine.arriving(f"1.000 INFO {message}"), LogLine.arriving("stopped")]
+    assert [finding.code for finding in explain_downtime(lines, sleeps)] == found
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,24 @@
 """The measurements that redeploy the board or break its link."""
 
-import pytest
-from rich.console import Console
+import re
 
+import pytest
+
+from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.errors import UsageError
 from mqrig.measure.matrix import AXES, add_matrix, parse_axes
 from mqrig.measure.plan import Plan
 from mqrig.measure.recovery import Faults, add_recovery
 from mqrig.measure.result import Result
-from mqrig.report.terminal import render
+from mqrig.measure.run import measure
 from mqrig.rig import Rig
-from support.measuring import write_app
+from mqrig.settings import Settings
+from support.measuring import shown, write_app
 
 
 def empty_result(rig):
     board, broker = rig.board.describe(), rig.broker.describe()
     return Result(board=board, broker=broker, conditions={"rate_per_s": 100})
-
-
-def shown(result):
-    console = Console(width=80)
-    with console.capture() as capture:
-        console.print(render(result))
-    return capture.get()
 
 
 def test_axes_are_checked():
@@ -54,15 +50,19 @@ def test_variants_take_turns_and_a_sleeping_loop_costs_most(monkeypatch):
     assert "stock umqtt, sleep(1)" in shown(result)
 
 
-def test_a_slow_baseline_is_set_against_fast_probes(monkeypatch):
-    monkeypatch.setattr("mqrig.measure.matrix._ROUNDS", 1)
-    with Rig() as rig:
+def test_a_slow_baseline_with_tls_is_set_against_fast_probes_and_plain_mqtt(monkeypatch):
+    for name in ("_ROUNDS", "_FEWEST_PER_ROUND"):
+        monkeypatch.setattr(f"mqrig.measure.matrix.{name}", 1)
+    with Rig(Settings.model_validate({"broker": {"url": "mqtts://broker.invalid"}})) as rig:
         rig.start()
-        result = empty_result(rig)
-        result.conditions["rate_per_s"] = 2
-        add_matrix(result, rig, Plan(samples=1), ["rate"])
+        result = measure(rig, Plan(samples=1, rate_per_s=2, connects=1))
+        add_matrix(result, rig, Plan(samples=1), ["tls", "rate"])
+        dialled = re.findall(r"online as \S+ at \S+:(\d+)", rig.board.log.text())
+        assert set(map(int, dialled)) == {rig.deployment.broker.port, rig.broker.address.port}
+    assert result.broker["url"].startswith("mqtts://127.0.0.1:")
+    assert result.phases["connect_ms"]["tls"].n == 1
     counts = {cell.name: cell.metrics["rtt_ms"].n for cell in result.matrix}
-    assert counts == {"mqnode, as above": 4, "fast probes": 10}
+    assert counts == {"mqnode, as above": 1, "without TLS": 1, "fast probes": 10}
 
 
 def test_recovery_is_timed(tmp_path, monkeypatch):
@@ -83,10 +83,13 @@ def test_recovery_is_timed(tmp_path, monkeypatch):
     assert f"0 of {silence.readings}" in shown(result)
 
 
-def test_readings_lost_in_an_outage_are_counted(tmp_path):
+def test_readings_lost_in_an_outage_are_counted_even_on_an_outside_tls_broker(tmp_path):
     app = write_app(tmp_path, "node.every(100)(lambda: node.telemetry({}, qos=0))")
-    with Rig(app=app, proxy=True) as rig:
-        rig.start(broker={"keepalive_s": 2})
-        faults = Faults(rig, rig.proxy)
-        silence = faults.ride_out("silent link", faults.silence_link)
+    with Mosquitto(schemes=["mqtts"]) as broker:
+        secure = broker.address_for("mqtts")
+        own = {"url": f"mqtts://localhost:{secure.port}", "ca": secure.ca[0], "keepalive_s": 2}
+        with Rig(Settings.model_validate({"broker": own}), app=app, proxy=True) as rig:
+            rig.start()
+            faults = Faults(rig, rig.proxy)
+            silence = faults.ride_out("silent link", faults.silence_link)
     assert 5 <= silence.readings_lost < silence.readings

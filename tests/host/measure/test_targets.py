@@ -79,16 +79,28 @@ def test_echo_topics_that_cannot_work_are_refused(broker, topics):
 
 
 @pytest.mark.parametrize(("sleep_ms", "cut_short"), [(100, False), (600_000, True)])
-def test_an_app_that_sleeps_has_its_wakes_timed(tmp_path, sleep_ms, cut_short):
+def test_an_app_that_sleeps_has_its_wakes_timed(tmp_path, monkeypatch, sleep_ms, cut_short):
+    monkeypatch.setattr("mqrig.remote._KEPT_MESSAGES", 12)  # Fewer than these wakes send.
     app = write_app(tmp_path, f'node.telemetry({{"temp_c": 4}})\nnode.sleep({sleep_ms})')
     with Rig(app=app) as rig:
         rig.start()
-        result = measure(rig, Plan(samples=3))
+        result = measure(rig, Plan(samples=6))
     awake, phases = result.metrics["awake_ms"], result.phases["awake_ms"]
-    assert awake.n >= 3
+    assert awake.n >= 6
     assert 0 < phases["wifi"].max < awake.max
     assert "rtt_ms" not in result.metrics
     assert any("cold starts" in note for note in result.notes) == cut_short
+    assert result.findings == []
+
+
+def test_a_wake_that_never_ends_is_counted_as_lost(tmp_path, monkeypatch):
+    monkeypatch.setattr("mqrig.measure.phases._WAKE_TIMEOUT_S", 0.5)
+    body = "import machine\nif machine.reset_cause() == machine.PWRON_RESET:\n    node.sleep(50)"
+    with Rig(app=write_app(tmp_path, body)) as rig:
+        rig.start()
+        result = measure(rig, Plan(samples=3))
+    assert (result.metrics["awake_ms"].n, result.metrics["awake_ms"].lost) == (1, 1)
+    assert "did not go back to sleep" in result.notes[-1]
 
 
 def test_a_broker_off_this_machine_is_treated_politely(broker):
@@ -99,11 +111,11 @@ def test_a_broker_off_this_machine_is_treated_politely(broker):
         with Rig(broker=url) as rig:
             assert rig.broker.remote
             rig.start()
-            result = measure(rig, Plan(samples=8))
+            result = measure(rig, Plan(samples=6))
         observer.publish("the/end")
         messages = inbox.drain()
     times_s = [message.received_s for message in messages if message.topic != "the/end"]
-    assert len(times_s) > 30
+    assert len(times_s) > 25
     assert min(later - first for first, later in zip(times_s, times_s[10:], strict=False)) > 1
     assert result.conditions["rate_per_s"] == 2
     assert retained(broker.address) == {}

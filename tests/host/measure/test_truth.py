@@ -10,7 +10,7 @@ from mqrig.errors import RigError
 from mqrig.measure.plan import Plan
 from mqrig.measure.run import measure
 from mqrig.rig import Rig
-from support.measuring import GroundTruth, blocking_app, codes
+from support.measuring import GroundTruth, blocking_app, codes, write_app
 
 pytestmark = pytest.mark.xdist_group("measure-truth")
 
@@ -66,6 +66,38 @@ def test_a_blocking_task_is_measured_and_named(rig, tmp_path, block_ms):
     assert result.blame[0].task == "hog"
     assert codes(result) == ["blocking-task"]
     assert "Task hog" in result.findings[0].text
+
+
+_HANDLER = """
+def hog(*_):
+    time.sleep_ms(40)
+node.subscribe("hog", hog)
+node.every(100)(lambda: node.publish("hog", ""))
+"""
+_OWN_LOOP = "while True:\n    node.step()\n    time.sleep_ms(40)"
+_ASYNCIO = """
+import asyncio
+from mqnode import aio
+async def hog():
+    while True:
+        time.sleep_ms(40)
+        await asyncio.sleep_ms(10)
+asyncio.create_task(hog())
+asyncio.run(aio.run(node))
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "task"),
+    [(_HANDLER, "hog"), (_OWN_LOOP, "(app loop)"), (_ASYNCIO, "(app loop)")],
+    ids=["handler", "own loop", "asyncio"],
+)
+def test_code_that_blocks_outside_a_task_is_blamed_too(rig, tmp_path, body, task):
+    rig.start(write_app(tmp_path, body))
+    result = measure(rig, QUICK)
+    assert result.metrics["loop_delay_ms"].max >= 39
+    assert task in [each.task for each in result.blame if each.max_ms >= 39]
+    assert "blocking-task" in codes(result)
 
 
 def test_qos_1_probes_do_not_queue_up_before_a_slow_loop(rig, tmp_path):
@@ -160,6 +192,13 @@ def test_no_answer_at_all_fails_with_the_likely_cause(monkeypatch):
             measure(rig, QUICK)
 
 
+def test_every_connect_counts_however_many_are_asked_for(monkeypatch):
+    monkeypatch.setattr("mqrig.remote._KEPT_MESSAGES", 12)
+    with Rig() as rig:
+        rig.start()
+        assert measure(rig, Plan(samples=1, connects=10)).metrics["connect_ms"].n == 10
+
+
 def test_a_reconnect_that_fails_costs_no_other_figure(rig, monkeypatch):
     rig.start()
     rig.proxy.refuse()
@@ -167,7 +206,7 @@ def test_a_reconnect_that_fails_costs_no_other_figure(rig, monkeypatch):
     result = measure(rig, Plan(samples=10, connects=5))
     assert (result.metrics["connect_ms"].n, result.metrics["connect_ms"].lost) == (1, 1)
     assert result.metrics["rtt_ms"].n == 10
-    assert "A reconnect failed" in result.notes[0]
+    assert "A reconnect failed" in " ".join(result.notes)
 
 
 def test_a_restart_in_mid_run_gives_no_loop_delay_and_says_so(rig):
@@ -181,3 +220,4 @@ def test_a_restart_in_mid_run_gives_no_loop_delay_and_says_so(rig):
     result = measure(rig, Plan(samples=40, rate_per_s=100, connects=1, progress=reset))
     assert result.metrics["loop_delay_ms"].p50 is None
     assert "no record of its loop" in result.notes[0]
+    assert result.findings[0].text == "The board restarted during the run."

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +16,7 @@ from mqrig.boards.virtual.kept_flash import open_flash
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.client import Client
 from mqrig.errors import RigError, UsageError
-from mqrig.rehearsal import rehearse
+from mqrig.rehearsal import Rehearsal, rehearse
 from support.virtual import until
 
 SENSOR = """
@@ -131,11 +132,37 @@ def test_readings_outlast_a_power_cut_and_sigint_stops_in_good_order(tmp_path, m
     assert "Client greenhouse disconnected" in mosquitto.log()
 
 
+def test_a_power_cut_leaves_no_process_and_the_next_run_removes_its_files(
+    tmp_path, monkeypatch, run
+):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    process = run(write(tmp_path / "app.py", SENSOR))
+    process.log.wait_for("online as", 60)
+    started = children(process.pid)
+    assert len(started) == 2
+    os.killpg(process.pid, signal.SIGKILL)
+    until(lambda: not any(map(is_running, started)))
+    assert list(scratch.iterdir())
+    assert run(write(tmp_path / "app.py", COUNTER)).wait(60) == 0
+    assert not list(scratch.iterdir())
+
+
+def test_lines_that_come_too_fast_to_show_are_counted(caplog):
+    board = SimpleNamespace(log=BoardLog(max_lines=2), app_failed=None)
+    board.log.feed(b"1\n2\n3\n4\n5\n")
+    assert next(Rehearsal(board).follow(until=lambda: False)).text == "4"
+    assert "Skipped 3 lines" in caplog.text
+
+
 def test_a_broker_off_this_machine_is_replaced_by_a_private_one(tmp_path, caplog):
     caplog.set_level("INFO")
     config = settings(tmp_path, "mqtts://broker.invalid", '[wifi]\nssid = "gewächshaus"')
     with rehearse(write(tmp_path / "app.py", SENSOR), config) as rehearsal:
-        rehearsal.board.log.wait_for(r"online as greenhouse at 127\.0\.0\.1:")
+        online = rehearsal.board.log.wait_for(r"online as greenhouse at 127\.0\.0\.1:")
+    port = online.message.rpartition(":")[2].split()[0]
+    assert f"The node uses its TLS port, {port}," in caplog.text
     assert "Using a private broker, not the settings' mqtts://broker.invalid" in caplog.text
 
 

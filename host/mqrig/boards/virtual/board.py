@@ -6,7 +6,6 @@ import re
 import secrets
 import socket
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,6 +19,7 @@ from mqrig.boards.virtual.chip import CTRL_C, Chip
 from mqrig.boards.virtual.memory import layout
 from mqrig.boards.virtual.wiring import DS18B20, Pin
 from mqrig.errors import RigError, UsageError
+from mqrig.scratch import ScratchFolder
 from mqrig.settings import Settings, Time, Wifi
 from mqrig.tools import programs
 
@@ -61,7 +61,7 @@ class VirtualBoard(Board):
         self._flash_bytes = flash_bytes
         self._parts = ExitStack()
         if flash is None:
-            flash = Path(self._parts.enter_context(tempfile.TemporaryDirectory(prefix="mqrig-")))
+            flash = Path(self._parts.enter_context(ScratchFolder("flash")))
         self.flash = flash.absolute()
         self.flash.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.unique_id = unique_id or b"\x02" + secrets.token_bytes(5)  # A locally assigned MAC.
@@ -69,6 +69,7 @@ class VirtualBoard(Board):
         self._names = {name.lower(): LOOPBACK for name in names}
         self._allowed: list[tuple[str, int]] = []
         self._deployed: list[tuple[str, int]] = []
+        self._diverted: dict[tuple[str, int], tuple[str, int]] = {}
         self._options = {
             "flash": str(self.flash),
             "heap_bytes": heap_bytes or HEAP_BYTES[bits],
@@ -134,6 +135,10 @@ class VirtualBoard(Board):
         self._allowed.append((host, port))
         self._route()
 
+    def divert(self, host: str, port: int, loopback_port: int) -> None:
+        """From the next `start` on, what the board sends to that address goes to a local port."""
+        self._diverted[host, port] = (LOOPBACK, loopback_port)
+
     def reset(self) -> None:
         self._chip.run(layout.HARD_RESET if self._chip.powered else layout.PWRON_RESET)
 
@@ -197,7 +202,7 @@ class VirtualBoard(Board):
         routes = {f"{_POOL_ADDRESS}:123": own_clock, self.time_server.address: own_clock}
         for host, port in (*self._deployed, *self._allowed):
             ip = names[host.lower()] = self._names.get(host.lower()) or _look_up(host)
-            routes[f"{ip}:{port}"] = (ip, port)
+            routes[f"{ip}:{port}"] = self._diverted.get((host, port), (ip, port))
         self._options.update(names=names, routes=routes)
 
 
