@@ -10,8 +10,7 @@ from mqrig.brokers.mosquitto import Mosquitto
 from support.contest import MQNODE, Spread, interleave
 from support.field import Field
 
-# Linear is 10. Lists and dicts grow in steps, and a quadratic part would show as up to 100.
-LINEAR = 12
+LINEAR = 10
 
 
 def cpu_s(pid):
