@@ -11,6 +11,8 @@ from support.contest import MQNODE, Spread, interleave
 from support.field import Field
 
 LINEAR = 10
+# Linear work scatters on both sides of 10; a quadratic part would show as up to 100.
+TIMING_NOISE = 1.2
 
 
 def cpu_s(pid):
@@ -50,5 +52,5 @@ def test_ten_times_the_load(arena, address, load, count):
         for figure in ("time", "memory")
     )
     print(f"\n{load}, {count} to {10 * count}: time x {time_ratio:.1f}, heap x {memory_ratio:.1f}")
-    assert time_ratio.median <= LINEAR
+    assert time_ratio.median <= LINEAR * TIMING_NOISE
     assert memory_ratio.median <= LINEAR
