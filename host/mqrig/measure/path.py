@@ -29,12 +29,12 @@ class BrokerPath(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """Medians over pairs of echoes sent together."""
+    """Of pairs of echoes sent together."""
 
     held_ms: float
     """From the first reply to the second, beyond what the node's loop explains."""
     rtt_ms: float
-    """Until the second reply."""
+    """The median time until the second reply."""
 
 
 def time_broker(broker: Broker, prefix: str, pacer: Pacer) -> BrokerPath:
@@ -65,7 +65,9 @@ def time_pairs(prober: Prober) -> Pairs | None:
     ]
     if len(times_ms) < _FEWEST_PAIRS:
         return None
-    return Pairs(*map(statistics.median, zip(*times_ms, strict=True)))
+    held_ms, rtt_ms = zip(*times_ms, strict=True)
+    # On a busy machine up to two pairs in three come apart on the way, and then nothing is held.
+    return Pairs(Summary.of(held_ms).quantile(0.8), statistics.median(rtt_ms))
 
 
 def _gap_ms(exchange: Exchange) -> float:

@@ -108,15 +108,15 @@ class Result(BaseModel):
     probes: list[Probe] = []
     log: list[str] = []
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path | str) -> None:
         try:
-            path.write_text(self.model_dump_json() + "\n", encoding="utf-8")
+            Path(path).write_text(self.model_dump_json() + "\n", encoding="utf-8")
         except OSError as error:
             raise UsageError(f"{path}: {error.strerror}; choose another file") from None
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        document = _read_json(path)
+    def load(cls, path: Path | str) -> Self:
+        document = _read_json(Path(path))
         version = document.get("format") if isinstance(document, dict) else None
         if not isinstance(version, int):
             raise UsageError(f"{path}: not a result; `mqrig measure --json FILE` writes one")

@@ -132,8 +132,8 @@ def test_a_wrong_plan_names_its_option(wrong):
 def test_a_result_survives_its_file(tmp_path):
     metrics = {"rtt_ms": Summary.of([1, 2]), "loop_delay_ms": Summary.of_histogram([Bin(1, 2, 2)])}
     result = Result(board={"kind": "virtual"}, conditions={"qos": 1, "tls": True}, metrics=metrics)
-    result.save(tmp_path / "result.json")
-    assert Result.load(tmp_path / "result.json") == result
+    result.save(f"{tmp_path}/result.json")
+    assert Result.load(f"{tmp_path}/result.json") == result
     assert json.loads((tmp_path / "result.json").read_text())["format"] == 1
 
 
