@@ -53,6 +53,8 @@ def find_ports() -> list[str]:
 
 def find_port(port: str | None) -> str:
     """`port` if given, else the only board that is plugged in."""
+    if port == "":  # An unset shell variable must not pick some other board.
+        raise UsageError("--port is empty; name a port, or leave the option out")
     if port:
         return port
     first, *others = find_ports()
@@ -114,12 +116,14 @@ def open_port(port: str, read_timeout_s: float, baud: int = BAUD) -> serial.Seri
         )
     except termios.error as error:  # It is no OSError, and pyserial lets it through.
         raise OSError(*error.args) from None
+    except KeyError:  # pyserial fails as it words its complaint about a URL.
+        raise ValueError from None
 
 
 def explain_open_error(port: str, error: OSError | ValueError) -> MqrigError:
     """For what `open_port` raises."""
-    if isinstance(error, ValueError):
-        return UsageError(f"{port} is not a port ({error}); give a device or a pyserial URL")
+    if isinstance(error, ValueError) or isinstance(error.__context__, KeyError | TypeError):
+        return UsageError(f"{port} is not a port; give a device, or a URL like socket://host:port")
     if error.errno == errno.ENOENT:
         remedy = f"these exist:{_listing()}" if usb_ports() else "is it plugged in, and awake?"
         return PortGone(f"there is no port {port}; {remedy}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from mqrig.deploy.bytecode import compile_module
+from mqrig.deploy.bytecode import compile_module, read_file
 from mqrig.errors import UsageError
 
 MAX_FILES = 500
@@ -39,7 +39,7 @@ def read_app(path: Path) -> App:
         for name, source in names.items():
             if source.suffix == ".py":
                 compile_module(source, name)
-        return App(entry.name, {name: names[name].read_bytes() for name in sorted(names)})
+        return App(entry.name, {name: read_file(names[name]) for name in sorted(names)})
     except OSError as error:
         raise UsageError(f"{error.filename}: {error.strerror}") from None
 

@@ -1,5 +1,6 @@
 """mpy-cross, with its output cached by content."""
 
+import codecs
 import functools
 import hashlib
 import importlib.metadata
@@ -14,9 +15,15 @@ from mqrig.errors import UsageError
 from mqrig.paths import cache_dir
 
 
+def read_file(path: Path) -> bytes:
+    """MicroPython would take a source's byte order mark for part of a name."""
+    content = path.read_bytes()
+    return content.removeprefix(codecs.BOM_UTF8) if path.suffix == ".py" else content
+
+
 def compile_module(source: Path, name: str) -> bytes:
     """The .mpy of a module that tracebacks will call `name`. A syntax error is a UsageError."""
-    text = source.read_bytes()
+    text = read_file(source)
     folder = cache_dir() / f"mpy-cross-{_version()}"
     target = folder / hashlib.sha256(name.encode() + b"\0" + text).hexdigest()
     if not target.exists():

@@ -93,8 +93,11 @@ class _Line:
             raise ports.PortGone(f"{self._port} went away; check the cable and the power") from None
 
     def _interrupt(self) -> None:
-        # One Ctrl-C at first, since a second would cut short the node's orderly stop.
-        self._ask(_KNOCK, _RAW_PROMPT + b"|" + _ROM_WITHOUT_APP, ORDERLY_STOP_S)
+        # One Ctrl-C at first, since a second would cut short the node's orderly stop. The
+        # watchdog is typed ahead, so that it starts the app again even if we are killed now.
+        self._ask(
+            _KNOCK + _LENGTHEN_WATCHDOG, _RAW_PROMPT + b"|" + _ROM_WITHOUT_APP, ORDERLY_STOP_S
+        )
         if re.search(_RAW_PROMPT, self._heard):
             return
         if ports.has_reset_line(self._port):  # It is asleep, stuck or in the ROM loader.

@@ -42,10 +42,10 @@ def install(port: str, board: Survey, bundle: Bundle) -> list[str]:
         for path, file in board.files.items()
         if _folder(path) in kept and path not in missing
     }
-    sent = [path for path, content in missing.items() if digest(content) not in sources]
+    sent = [path for path in missing if path != LAUNCHER and digest(files[path]) not in sources]
     if sent:
         size_kb = sum(len(files[path]) for path in sent) / 1000
-        log.info("%s: copying %d of %d files (%.1f kB)", port, len(sent), len(files), size_kb)
+        log.info("%s: copying %d of %d files (%.1f kB)", port, len(sent), len(files) - 1, size_kb)
     calls = [call("lend")] if bundle.config["rig"] else []
     calls += [call("prune", folders), *_transfers(missing, sources), call("prune", [])]
     if missing or any(_folder(path) not in {*kept, LAUNCHER} for path in board.files):
@@ -53,7 +53,7 @@ def install(port: str, board: Survey, bundle: Bundle) -> list[str]:
             remote.run(port, calls)
         except RigError as error:
             raise RigError(f"{error} (it keeps the old app until the new one is whole)") from None
-    return [path.split("/", 2)[-1] for path in sent if path != LAUNCHER]
+    return [path.split("/", 2)[-1] for path in sent]
 
 
 def take_stock(port: str) -> Survey:

@@ -66,8 +66,6 @@ def call(function: str, *arguments: object) -> str:
 
 def survey(port: str) -> Survey:
     *files, facts = run(port, [call("survey")])
-    if not facts["block_bytes"]:
-        raise Unreadable(f"the board on {port} has no working file system; run `mqrig flash`")
     return Survey(**facts, files={path: StoredFile(size, sha) for path, size, sha in files})
 
 
@@ -125,6 +123,8 @@ def _explain(port: str, outcome: Outcome) -> RigError:
         return RigError(f"the board on {port} stopped answering; check its cable and try again")
     if re.search(r"ENOSPC|OSError: 28", reason):
         return RigError(f"the flash of the board on {port} is full; remove files with mpremote")
+    if "ENODEV" in reason:
+        return Unreadable(f"the board on {port} has no working file system; run `mqrig flash`")
     remedy = "try again, or start afresh with `mqrig flash --force`"
     return Unreadable(f"the board on {port} failed ({reason}); {remedy}")
 

@@ -1,6 +1,7 @@
 """Several boards at once, and the CSV record of them."""
 
 import csv
+import logging
 import os
 import queue
 import threading
@@ -11,6 +12,8 @@ from pathlib import Path
 from mqrig.errors import RigError, UsageError
 from mqrig.flash.job import Job, Record, run_job
 from mqrig.text import spreadsheet_cell
+
+log = logging.getLogger(__name__)
 
 DEFAULT_CSV = Path("flashed.csv")
 HEADER = "time,port,id,mac,machine,micropython,image_written,result,detail,backup,took_s"
@@ -35,8 +38,15 @@ def run_jobs(job: Job, ports: Sequence[str]) -> Iterator[Record]:
     for port in ports:
         # Daemons, so that Ctrl-C need not wait for them. Their tools end with this process.
         threading.Thread(target=work, args=[port], daemon=True).start()
-    for _ in ports:
-        yield done.get()
+    unfinished = list(ports)
+    try:
+        while unfinished:
+            record = done.get()
+            unfinished.remove(record.port)
+            yield record
+    except KeyboardInterrupt:
+        log.warning("Not finished, so run this again for: %s", ", ".join(unfinished))
+        raise
 
 
 class Ledger:

@@ -1,4 +1,5 @@
 import os
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,6 +14,8 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setattr("mqrig.boards.ports.cache_dir", lambda: tmp_path)
     monkeypatch.setattr("mqrig.flash.images.cache_dir", lambda: tmp_path)
     monkeypatch.setattr("mqrig.boards.ports.list_ports.comports", list)
+    # pyserial sleeps 0.3 s at each close of a socket:// port.
+    monkeypatch.setattr("serial.urlhandler.protocol_socket.time", Mock())
     monkeypatch.chdir(tmp_path)
 
 

@@ -40,6 +40,11 @@ def test_a_file_brings_the_local_modules_that_it_imports(tmp_path):
     assert (app.entry, set(app.files)) == ("pump.py", set(needed))
 
 
+def test_a_byte_order_mark_is_dropped_from_sources_alone(tmp_path):
+    write(tmp_path, {"main.py": "\ufeffimport os\r\n", "table.csv": "\ufeff1"})
+    assert read_app(tmp_path).files == {"main.py": b"import os\r\n", "table.csv": b"\xef\xbb\xbf1"}
+
+
 def test_a_folder_leaves_the_hosts_files_behind(tmp_path):
     shipped = {"main.py": "", "www/index.html": "", "lib/bme280.py": ""}
     private = "node.toml prod.toml node.toml.bak ca.key device.pem .env .git/config test_app.py"

@@ -122,6 +122,13 @@ def test_a_micropython_that_cannot_load_the_library_keeps_its_app(desk, change):
     assert not tree(board.flash)
 
 
+def test_a_board_without_a_file_system_gets_advice(desk):
+    board = desk.board()
+    (board.flash / "boot.py").write_text("import vfs\nvfs.umount('/')")
+    with pytest.raises(remote.Unreadable, match="no working file system"):
+        desk.deploy(board.port)
+
+
 def test_without_room_the_old_app_runs_on(desk):
     board = desk.board(flash_bytes=400_000)
     desk.deploy(board.port, timeout_s=0)

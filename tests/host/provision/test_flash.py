@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import socket
 import stat
+import threading
 
 import pytest
 from typer.testing import CliRunner
@@ -14,7 +15,7 @@ from mqrig.cli import build_app
 from mqrig.deploy import remote
 from mqrig.deploy.halt import halt
 from mqrig.errors import RigError, UsageError
-from mqrig.flash import job
+from mqrig.flash import batch, job
 from mqrig.flash.chips import chip_named
 from mqrig.flash.images import check_image
 from mqrig.flash.job import Firmware
@@ -160,6 +161,19 @@ def test_a_board_that_is_not_in_boot_mode_gets_advice(monkeypatch):
     monkeypatch.setenv("ESPTOOL_CONNECT_ATTEMPTS", "1")
     with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(RigError, match="hold BOOT"):
         Loader(lambda: f"socket://127.0.0.1:{mute.getsockname()[1]}").detect()
+
+
+def test_an_interrupted_batch_names_the_boards_that_it_left(monkeypatch, caplog):
+    over = threading.Event()
+    monkeypatch.setattr(
+        batch, "run_job", lambda _, port: (port == "quick" or over.wait(60)) and job.Record(port)
+    )
+    records = batch.run_jobs(None, ["slow", "quick"])
+    next(records)
+    with pytest.raises(KeyboardInterrupt):
+        records.throw(KeyboardInterrupt)
+    over.set()
+    assert caplog.messages == ["Not finished, so run this again for: slow"]
 
 
 def test_several_boards_get_their_own_ids_and_one_failure_stops_no_other(desk, tmp_path):

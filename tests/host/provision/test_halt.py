@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from unittest.mock import Mock
 
 import pytest
 import serial
@@ -58,14 +59,16 @@ def test_a_port_that_keeps_going_away_may_be_flashed_only_if_it_is_the_chips_own
         halt(vanishing_port)
 
 
-def test_ctrl_c_while_halting_starts_the_app_again(desk, monkeypatch):
-    def press_ctrl_c(_line):
-        raise KeyboardInterrupt
-
+@pytest.mark.parametrize("end", [KeyboardInterrupt, SystemExit], ids=["Ctrl-C", "killed"])
+def test_the_app_starts_again_if_the_host_ends_while_halting(desk, monkeypatch, end):
+    if end is SystemExit:
+        soon = b"import machine;machine.WDT(timeout=200)\x04"
+        monkeypatch.setattr("mqrig.deploy.halt._LENGTHEN_WATCHDOG", soon)
     board = desk.board()
+    board.log.wait_for("help")
     (board.flash / "main.py").write_text("print('app runs')")
-    monkeypatch.setattr("mqrig.deploy.halt._Line._freshen", press_ctrl_c)
-    with pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr("mqrig.deploy.halt._Line._freshen", Mock(side_effect=end))
+    with pytest.raises(end):
         halt(ports.follow(board.port))
     board.log.wait_for("app runs")
 
@@ -74,11 +77,11 @@ def test_a_boot_py_with_a_watchdog_and_no_end_is_overcome(desk, monkeypatch):
     board = desk.board()
     halt(ports.follow(board.port))
     (board.flash / "boot.py").write_text(
-        "import machine, time\ndog = machine.WDT(timeout=1500)\n"
+        "import machine, time\ndog = machine.WDT(timeout=2000)\n"
         "while True:\n    dog.feed()\n    time.sleep_ms(20)\n"
     )
     monkeypatch.setattr("mqrig.deploy.halt.ORDERLY_STOP_S", 1)
     halt(ports.follow(board.port))
-    time.sleep(1.6)  # Outlasts that watchdog.
+    time.sleep(2.1)  # Outlasts that watchdog.
     assert remote.survey(board.port).block_bytes
     assert "task_wdt" not in board.log.text()

@@ -35,6 +35,8 @@ def test_the_only_board_is_chosen_and_several_are_listed(plugged):
         ports.find_port(None)
     plugged.append(usb("/dev/ttyUSB0"))
     assert ports.find_port(None) == "/dev/ttyUSB0"
+    with pytest.raises(UsageError, match="is empty"):
+        ports.find_port("")
     plugged.append(usb("/dev/ttyUSB1"))
     with pytest.raises(UsageError, match=r"(?s)--port.*ttyUSB0.*ttyUSB1"):
         ports.find_port(None)
@@ -76,6 +78,9 @@ def test_ports_that_do_not_open_get_advice(tmp_path):
         str(tmp_path / "gone"): "there is no port .* plugged in",
         str(tmp_path / "file"): "not a serial port",
         str(tmp_path): "not a serial port",
+        "socket://127.0.0.1": "not a port",
+        "socket://127.0.0.1:x": "not a port",
+        "loop://?x": "not a port",
         "sockit://127.0.0.1:1": "not a port",
         f"socket://127.0.0.1:{processes.free_port()}": "is its server up",
     }
