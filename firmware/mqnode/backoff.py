@@ -1,10 +1,11 @@
 """What follows a failed attempt or a lost connection. Loaded at the first of them."""
 
 import os
+import sys
 
 from micropython import const
 
-from mqnode import explain, log
+from mqnode import log
 from mqnode.uptime import uptime_ms
 
 TYPE_CHECKING = False
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 _SETTLED_MS = const(5_000)
 _EVICTION_MS = const(60_000)
+_HEALTHY_MS = const(600_000)
 _MAX_SHORTAGES = const(3)
 _MAX_UNANSWERED = const(5)
 _LARGE_BYTES = const(2048)
@@ -27,6 +29,8 @@ class Backoff:
 
     def fail(self, error: Exception) -> None:
         """Close the link, say why, and set the time of its next attempt."""
+        from mqnode import explain
+
         link, phase = self._link, self._link.phase
         closed_by_broker = explain.closed_by_peer(error)
         # Ask before closing, which frees what the connection held.
@@ -46,10 +50,18 @@ class Backoff:
         what = "offline" if phase == "online" else phase + " failed"
         log.warn("%s: %s; retry in %d ms" % (what, cause, wait_ms))
         self._doubt_wifi(phase in ("dns", "tcp") and not closed_by_broker)
-        self._shortages = self._shortages + 1 if starved and not too_large else 0
+        if starved and not too_large:
+            self._shortages += 1
+        elif phase == "online" and uptime_ms() - link.online_ms > _HEALTHY_MS:
+            self._shortages = 0
         if self._shortages >= _MAX_SHORTAGES:
             # MicroPython keeps what its heap has taken, so only the restart after a crash helps.
             raise MemoryError("too little memory is left for the network")
+
+    def recovered(self) -> None:
+        """Sending a backlog is when memory is shortest, so let go of the words for failures."""
+        if sys.modules.pop("mqnode.explain", None):
+            delattr(sys.modules["mqnode"], "explain")
 
     def _doubt_wifi(self, unanswered: bool) -> None:
         """A station can stay joined and yet pass no traffic."""

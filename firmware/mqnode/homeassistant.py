@@ -38,7 +38,7 @@ class HomeAssistant:
         # A test run must leave no device behind in the user's Home Assistant.
         prefix = node.topic(prefix) if node.settings["rig"] else prefix
         self._topic = "%s/device/%s/config" % (prefix, node.id)
-        self._components: dict[str, str] = {}  # As JSON, which takes less memory.
+        self._components: dict[str, bytes] = {}  # As JSON, which takes less memory.
         self._resend_pending = False
         node.on_connect(self.announce)
         node.subscribe(prefix + "/status", self._on_status)
@@ -80,9 +80,15 @@ class HomeAssistant:
             "availability_template": _AVAILABLE,
             "qos": 1,
         }
-        parts = list(self._components.values())
-        parts.extend(self._diagnostic(*row) for row in _DIAGNOSTICS)
-        payload = '%s,"components":{%s}}' % (_dump(shared)[:-1], ",".join(parts))
+        # Joined once: a small heap has no room for several copies of this size.
+        parts = [(_dump(shared)[:-1] + ',"components":{').encode()]
+        for part in self._components.values():
+            parts += (part, b",")
+        for row in _DIAGNOSTICS:
+            parts += (self._diagnostic(*row), b",")
+        parts[-1] = b"}}"
+        payload = b"".join(parts)
+        parts.clear()
         node.publish(self._topic, payload, qos=1, retain=True)
 
     def _on_status(self, _topic: str, payload: bytes, retained: bool) -> None:
@@ -109,7 +115,7 @@ class HomeAssistant:
 
     def _diagnostic(
         self, key: str, name: str, unit: str | None, device_class: str | None, state_class: str
-    ) -> str:
+    ) -> bytes:
         config, value = self._source("health", key)
         config.update(value_template="{{ %s }}" % value, state_class=state_class)
         if unit:
@@ -127,11 +133,11 @@ class HomeAssistant:
 
     def _encode(
         self, kind: str, key: str, name: str, config: dict[str, object], options: dict[str, object]
-    ) -> str:
+    ) -> bytes:
         key = "%s_%s" % (kind, key)
         config.update(platform=kind, name=name, unique_id="%s_%s" % (self._node.id, key))
         config.update(options)
-        return '"%s":%s' % (key, _dump(config))
+        return ('"%s":%s' % (key, _dump(config))).encode()
 
 
 def _dump(value: object) -> str:

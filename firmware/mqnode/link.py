@@ -195,7 +195,8 @@ class Link:
         self.connects += 1
         self.cautious = 0
         self.online_ms = uptime_ms()
-        if self.failures:
+        if self._backoff:
+            self._backoff.recovered()
             self._clock.ask_again()
         host, port = self._broker["host"], self._broker["port"]
         log.info("online as %s at %s:%d in %d ms" % (self._settings["id"], host, port, total_ms))

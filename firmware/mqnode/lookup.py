@@ -1,7 +1,9 @@
 """Name lookup that does not hold the loop: the system's resolver, in a short-lived thread."""
 
 import _thread
+import select
 import socket
+import sys
 
 from micropython import const
 
@@ -25,7 +27,8 @@ class Lookup:
     def resolve(self) -> "Generator[None]":
         """Sets `address`. If the name server is slow or silent, the last one found stays."""
         started_ms = uptime_ms()
-        if self._host.replace(".", "").isdigit():
+        threaded = not self._host.replace(".", "").isdigit()
+        if not threaded:
             self._ask()
         elif not self._running:
             self._running = True
@@ -36,6 +39,9 @@ class Lookup:
                 raise
         while self._running and not (self.address and uptime_ms() - started_ms > _PATIENCE_MS):
             yield
+        if threaded and sys.platform == "esp32":
+            # Only the idle task frees a thread's stack, and a loop that spins never lets it run.
+            select.poll().poll(1)
         if not self.address:
             raise OSError("cannot find %s; check the name and the name server" % self._host)
 

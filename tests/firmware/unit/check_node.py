@@ -165,7 +165,7 @@ def test_back_off_has_jitter_and_a_cap_and_stays_under_20_a_minute():
 
 def test_a_lasting_shortage_of_memory_ends_the_app_so_that_the_board_restarts():
     link = new_node().link
-    for error in (OSError(12), OSError(-0x7F00), EOFError(), MemoryError(), OSError(-12)):
+    for error in (OSError(-0x7F00), EOFError(), MemoryError()):
         link.fail(error)
     assert "not enough memory" in log.recent[-1][2]
     assert raises(MemoryError, "network", link.fail, OSError(12))
