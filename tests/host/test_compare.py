@@ -7,6 +7,7 @@ import pytest
 from mqrig.errors import UsageError
 from mqrig.gate import intervals
 from mqrig.gate.compare import compare, load_runs
+from mqrig.measure.result import Blame
 from mqrig.stats import Summary
 from support.results import gaps, latencies, result_of
 
@@ -86,6 +87,27 @@ def test_a_recurring_stall_counts_and_a_single_one_does_not(stall, expected):
     assert outcome(old, new) == expected
 
 
+def sampling(*turns_ms):
+    """A quiet loop with one task, which took so long in each of its turns."""
+    result = result_of(loop_delay_ms=gaps(*((1, ms) for ms in turns_ms)))
+    times = {"mean_ms": np.mean(turns_ms), "max_ms": max(turns_ms)}
+    result.blame = [Blame(task="sample", gaps=len(turns_ms), share=0, **times)]
+    return result
+
+
+@pytest.mark.parametrize(
+    ("old_ms", "new_ms", "expected"),
+    [
+        ([0.2, 0.2], [750, 752], "worse"),
+        ([750, 752], [0.2], "better"),
+        ([0.2, 0.2], [0.2, 750], "inconclusive"),  # The old run may have missed its slow turn.
+        ([750], [750, 752], "inconclusive"),  # The same task, seen once more.
+    ],
+)
+def test_a_long_stall_counts_once_its_task_has_repeated_it(old_ms, new_ms, expected):
+    assert outcome(sampling(*old_ms), sampling(*new_ms)) == expected
+
+
 @pytest.mark.parametrize("answered", [160, 0])
 def test_loss_is_worse_even_if_the_rest_got_faster(answered):
     lossy = Summary.of(latencies(2, median_ms=5)[:answered], lost=200 - answered)
@@ -121,7 +143,14 @@ def test_nothing_to_compare_is_an_error(metrics, message):
 
 
 @pytest.mark.parametrize(
-    "damage", ['"samples": [NaN]', '"lost": -3', '"histogram": [[-1, 2, 2]], "elapsed": 9']
+    "damage",
+    [
+        '"samples": [NaN]',
+        '"samples": [1], "n": 0',
+        '"lost": -3',
+        '"histogram": [[-1, 2, 2]], "elapsed": 9',
+        '"histogram": [[1, 2, NaN]], "elapsed": 9',
+    ],
 )
 def test_a_damaged_file_is_refused(tmp_path, damage):
     text = '{"format": 1, "board": {}, "metrics": {"rtt_ms": {"n": 1, DAMAGE}}}'

@@ -10,7 +10,7 @@ from typing import Literal
 from mqrig.errors import UsageError
 from mqrig.gate import intervals
 from mqrig.gate.intervals import Interval
-from mqrig.measure.result import METRICS, Result
+from mqrig.measure.result import HEADLINES, METRICS, Result
 from mqrig.stats import Summary
 
 Outcome = Literal["better", "worse", "inconclusive"]
@@ -18,7 +18,6 @@ Outcome = Literal["better", "worse", "inconclusive"]
 CONFIDENCE = 0.99
 MIN_EFFECT_MS = 1.0
 MIN_EFFECT_PERCENT = 10.0
-DEFAULT_METRICS = ("connect_ms", "rtt_ms", "puback_ms", "loop_delay_ms", "awake_ms")
 
 _ALPHA = (1 - CONFIDENCE) / 2
 _MIN_LOSS_EFFECT_PERCENT = 1.0
@@ -86,7 +85,8 @@ def _load(file: Path) -> Result:
     for metric, summary in result.metrics.items():
         counts = [summary.n + 1, summary.lost + 1, *(each.n for each in summary.histogram or ())]
         values = [summary.elapsed or 0, *(summary.samples or ())]
-        values += [each.total for each in summary.histogram or ()]
+        values += [value for each in summary.histogram or () for value in each]
+        counts += [summary.n] if summary.samples or summary.histogram else []
         if not (all(abs(each) < 1e15 for each in values) and all(0 < n < 1e15 for n in counts)):
             raise UsageError(f"{file}: {metric} holds impossible values; measure again")
     return result
@@ -106,13 +106,15 @@ def compare(
 
     notes = _differences(old, new, allow_unlike)
     changes: list[Change] = []
-    for metric in metrics or DEFAULT_METRICS:
+    for metric in metrics or HEADLINES:
         if metric not in METRICS:
             raise UsageError(f"unknown metric {metric[:40]!r}; use one of {', '.join(METRICS)}")
         before, after = _summaries(old, metric), _summaries(new, metric)
         if before and after:
             drift = _bench_drift(old, new) if metric in _THROUGH_THE_BROKER else {}
             changes += _time_changes(metric, before, after, min_effect, drift)
+            if metric == "loop_delay_ms":
+                changes += _stall_changes(old, new, min_effect)
             changes += _loss_changes(metric, before, after)
         elif metrics:
             raise UsageError(f"{metric} is not in both results; measure it, or leave it out")
@@ -156,6 +158,22 @@ def _time_changes(
         )
         effect = min_effect(fmean(run.value for run in before))
         yield _change(f"{metric}.{figure}", before, after, effect, drift.get(figure, 0))
+
+
+def _stall_changes(
+    old: Sequence[Result], new: Sequence[Result], min_effect: Callable[[float], float]
+) -> Iterator[Change]:
+    before, after = (
+        [
+            intervals.longest_gap(gaps.quantile(1), run.blame)
+            for run in side
+            if (gaps := run.metrics.get("loop_delay_ms")) and gaps.histogram
+        ]
+        for side in (old, new)
+    )
+    if before and after:
+        effect = min_effect(fmean(run.value for run in before))
+        yield _change("loop_delay_ms.max", before, after, effect)
 
 
 def _loss_changes(metric: str, old: list[Summary], new: list[Summary]) -> Iterator[Change]:

@@ -12,6 +12,7 @@ from statistics import NormalDist, fmean, pvariance
 import numpy as np
 from numpy.typing import NDArray
 
+from mqrig.measure.result import Blame
 from mqrig.stats import Summary
 
 _RESAMPLES = 2000
@@ -45,6 +46,19 @@ def percentile(summary: Summary, share: float, alpha: float) -> Interval:
         summary.quantile((first - 0.5) / count) if first > 0 else 0,
         summary.quantile((last - 0.5) / count) if last <= count else math.inf,
     )
+
+
+def longest_gap(longest_ms: float, blame: Sequence[Blame]) -> Interval:
+    """The longest may be chance, but what a task took in its other turns it will take again.
+
+    So a long stall counts once it has come twice, which is too seldom for a bootstrap.
+    """
+    usual_ms = (
+        (each.gaps * each.mean_ms - each.max_ms) / (each.gaps - 1)
+        for each in blame
+        if each.gaps > 1
+    )
+    return Interval(longest_ms, min(max([0, *usual_ms]), longest_ms), longest_ms)
 
 
 def proportion(hits: int, total: int, alpha: float) -> Interval:
