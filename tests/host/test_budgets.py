@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mqrig.errors import UsageError
-from mqrig.gate.budgets import check, parse_budget, samples_needed
+from mqrig.gate.budgets import check, parse_budget, samples_needed, with_needs
+from mqrig.measure.plan import Plan
 from mqrig.stats import Summary
 from support.results import gaps, result_of
 
@@ -57,6 +58,15 @@ def test_too_few_samples_is_said_and_not_passed(figure, needed):
     verdict = judge(budget, [1] * (needed - 1))
     assert not verdict.passed
     assert f"too few samples: {figure} needs {needed}" in str(verdict)
+
+
+@pytest.mark.parametrize(
+    ("figure", "given", "connects"),
+    [("max", None, None), ("p50", None, 20), ("p99", None, 100), ("p99", 3, 3)],
+)
+def test_a_budget_raises_the_default_connects_and_never_lowers_them(figure, given, connects):
+    plan = with_needs(Plan(connects=given), [parse_budget(f"connect_ms.{figure}<50")])
+    assert plan.connects == connects
 
 
 def test_lost_probes_count_against_a_budget():

@@ -15,6 +15,7 @@ from mqrig.stats import Summary
 
 _OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _COUNTS = ("n", "lost")
+_FEWEST_CONNECTS = 20  # For a percentile. The median of two would be the better of them.
 _FORM = re.compile(r"(\w+)\.([\w.]+)\s*(<=|>=|<|>)\s*(\d{1,12}(?:\.\d{1,6})?)", re.ASCII)
 _PERCENTILE = re.compile(r"p(\d\d?(?:\.\d{1,3})?)")
 
@@ -79,7 +80,7 @@ def with_needs(plan: Plan, budgets: Sequence[Budget]) -> Plan:
     """Raise the plan's default counts to what the budgets' percentiles need."""
     for_connects = samples_needed(each for each in budgets if each.metric == "connect_ms")
     probed = [each for each in budgets if each.metric not in ("connect_ms", "loop_delay_ms")]
-    connects = plan.connects or (for_connects if for_connects > 1 else None)
+    connects = plan.connects or (max(for_connects, _FEWEST_CONNECTS) if for_connects > 1 else None)
     return replace(plan, connects=connects, at_least=samples_needed(probed))
 
 
