@@ -129,24 +129,30 @@ def test_each_test_starts_clean_whatever_the_last_one_left(project):
     run(project, tests).assert_outcomes(passed=5)
 
 
-def test_budgets_figures_and_the_serial_log_reach_the_terminal_and_junit(project):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_budgets_figures_and_the_serial_log_reach_the_terminal_and_junit(project, workers):
     tests = """
         def test_within(rig):
-            rig.measure("rtt_ms.p95<30000", samples=20, connects=1)
+            rig.measure("rtt_ms.p95<30000", samples=20, connects=1).save("result.json")
 
         def test_over(rig):
             rig.command("pump", "<on>")
             rig.proxy.delay(5)
             rig.measure("rtt_ms.p50<10", "rtt_ms.p99<30000", samples=10, connects=1)
+
+        def test_misspelt(rig):
+            rig.measure("rt_ms.p50<10")
     """
-    result = run(project, tests)
-    result.assert_outcomes(passed=1, failed=1, warnings=0)
+    result = run(project, tests, f"-n{workers}")
+    result.assert_outcomes(passed=1, failed=2, warnings=0)
+    result.stdout.no_fnmatch_line("*budgets.py*")
     result.stdout.fnmatch_lines(
         [
             "*rtt_ms.p50<10 failed: * ms",
             "*rtt_ms.p99<30000 failed: too few samples*",
             "*- Serial log -*",
             "pump is <on>",
+            "*did you mean rtt_ms?",
             "*= mqrig figures =*",
             "*virtual board*min*p50*",
             "*rtt_ms * 20 * 0",
@@ -156,7 +162,8 @@ def test_budgets_figures_and_the_serial_log_reach_the_terminal_and_junit(project
     within = report.find(".//testcase[@name='test_within']")
     figures = {each.get("name"): each.get("value") for each in within.iter("property")}
     assert float(figures["mqrig.rtt_ms.p95"]) >= float(figures["mqrig.rtt_ms.p50"]) > 0
-    assert report.find(".//property[@name='mqrig.board.kind']").get("value") == "virtual"
+    assert (figures["mqrig.board.kind"], figures["mqrig.broker.kind"]) == ("virtual", "mosquitto")
+    assert workers or report.find("*/properties/property[@name='mqrig.board.kind']") is not None
     assert "pump is <on>" in report.find(".//failure").text
 
 
@@ -165,6 +172,27 @@ def test_an_app_that_crashes_is_an_error_with_its_log(project):
     result = run(project, "def test_it(rig): pass")
     result.assert_outcomes(errors=1)
     result.stdout.fnmatch_lines(["mqrig: app crashed: ValueError: no sensor*", "*Serial log*"])
+
+
+def test_an_app_that_crashes_while_measured_fails_whatever_the_budgets(project):
+    loop = """
+node.subscribe("devices/+/probe/in/puback", lambda *_: probed.append(True))
+probed = []
+while node.running and not probed:
+    node.step()
+raise ValueError("no sensor")
+"""
+    project.makepyfile(main=APP.replace("node.run()", loop))
+    result = run(project, "def test_it(rig): rig.measure(samples=20, connects=1)")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["E * crashed during the run: ValueError: no sensor*"])
+
+
+def test_a_chosen_prefix_is_used_on_an_outside_broker_whose_rules_demand_it(project):
+    tests = "def test_it(rig): assert rig.topic('status').startswith('lab/ci/mqrig-')"
+    with Mosquitto(acl="topic readwrite lab/ci/#\n") as broker:
+        result = run(project, tests, f"--mqrig-broker={broker.address}", "--mqrig-prefix=lab/ci")
+    result.assert_outcomes(passed=1)
 
 
 def test_an_outside_broker_is_not_restarted_and_is_left_clean(project, monkeypatch):
@@ -211,7 +239,7 @@ def test_bad_usage_is_one_line_and_exit_code_2(project, argument, message):
 
 def test_one_board_is_not_shared_between_workers(project):
     result = run(project, "def test_it(rig): pass", "--mqrig-port=loop://", "-n2")
-    result.assert_outcomes(errors=1)
+    assert result.ret == 2
     result.stdout.fnmatch_lines(["mqrig: one board cannot serve several workers; leave out -n"])
 
 
@@ -237,13 +265,15 @@ def test_other_projects_pay_nothing_for_the_plugin(project):
         test_plain="""
         import sys
 
-        def test_plain(pytestconfig):
+        def test_plain(pytestconfig, request):
+            request.node.user_properties += ["not a pair", (1, 2)]
             assert pytestconfig.pluginmanager.has_plugin("mqrig")
             assert not {"numpy", "paho", "pydantic", "mqrig.rig"} & set(sys.modules)
         """
     )
     result = project.runpytest_subprocess("-p", "no:hypothesispytest", timeout=150)
     result.assert_outcomes(passed=1)
+    assert result.ret == 0
     result.stdout.no_fnmatch_line("*mqrig:*")
 
 

@@ -40,6 +40,7 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
+    reporting.attach_figures(item, report)
     if report.failed and call.excinfo and (harness := item.stash.get(_HARNESS, None)):
         reporting.explain(item, report, call.excinfo.value, harness.log)
     return report
@@ -62,12 +63,13 @@ def mqrig_session(
             try:
                 rig = stack.enter_context(make_rig(chosen))
             except UsageError as error:
-                if chosen.workers:  # xdist would show an exit as a crash, without the message.
-                    raise
-                pytest.exit(f"mqrig: {error}", error.exit_code)
-        for part, facts in (("board", rig.board.describe()), ("broker", rig.broker.describe())):
-            for name, fact in facts.items():
-                record_testsuite_property(f"mqrig.{part}.{name}", fact)
+                if not chosen.workers:
+                    pytest.exit(f"mqrig: {error}", error.exit_code)
+                # xdist would show an exit as a crash. This too ends the run with exit code 2.
+                request.session.shouldfail = f"mqrig: {error}"
+                raise
+        for name, fact in reporting.bench_properties(rig.board.describe(), rig.broker.describe()):
+            record_testsuite_property(name, fact)
         yield rig
 
 

@@ -1,7 +1,6 @@
 """The `rig` fixture: what a test can do to a node, and wait for."""
 
 import json
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,14 +13,17 @@ from mqrig.boards.log import LogLine, LogTimeout
 from mqrig.brokers.choice import Broker
 from mqrig.brokers.proxy import FaultProxy
 from mqrig.client import Client, Message
+from mqrig.errors import MqrigError
 from mqrig.gate.budgets import check, parse_budget, with_needs
+from mqrig.measure.findings import CRASH
 from mqrig.measure.plan import Plan
 from mqrig.measure.result import Result
 from mqrig.measure.run import measure
 from mqrig.payloads import json_object
 from mqrig.plugin.journal import Journal
-from mqrig.plugin.reporting import properties
+from mqrig.plugin.reporting import record
 from mqrig.rig import Rig
+from mqrig.scratch import ScratchFolder
 from mqrig.variant import write_variant
 
 TIMEOUT_S = 60
@@ -212,11 +214,15 @@ class Harness:
     def measure(self, *budgets: str, **plan: Any) -> Result:
         """As `mqrig measure`, whose `samples`, `connects`, `qos` and so on it takes."""
         __tracebackhide__ = True
-        limits = [parse_budget(text) for text in budgets]
-        result = measure(self._rig, with_needs(Plan(**plan), limits))
+        try:
+            limits = [parse_budget(text) for text in budgets]
+            result = measure(self._rig, with_needs(Plan(**plan), limits))
+        except MqrigError as error:  # Its message says it all; our frames would bury the test's.
+            raise error.with_traceback(None) from None
         self.skip_unread()
-        self._test.user_properties += properties(result)
-        if broken := [str(each) for each in check(result, limits) if not each.passed]:
+        record(self._test, result)
+        broken = [str(each) for each in check(result, limits) if not each.passed]
+        if broken or any(each.code == CRASH for each in result.findings):
             findings = (f"{each.text} {each.remedy}" for each in result.findings)
             pytest.fail("\n".join([*broken, *findings]))
         return result
@@ -225,6 +231,6 @@ class Harness:
         path = self._test.path.parent / app if app else self._rig.app
         if not constants:
             return path
-        folder = tempfile.TemporaryDirectory(prefix="mqrig-app-")
+        folder = ScratchFolder("app")
         self._test.addfinalizer(folder.cleanup)
         return write_variant(path, constants, Path(folder.name))

@@ -1,6 +1,5 @@
 """What the plugin adds to pytest's output: the serial log, skips and figures."""
 
-from collections import defaultdict
 from typing import TYPE_CHECKING
 
 import pytest
@@ -9,9 +8,9 @@ if TYPE_CHECKING:
     from mqrig.measure.result import Result
 
 _LOG_LINES = 200
-_PREFIX = "mqrig."
 _FIGURES = ("min", "p50", "p95", "p99", "max", "n", "lost")
-_SHOWN = ("connect_ms", "rtt_ms", "puback_ms", "loop_delay_ms", "awake_ms", "reset_to_online_ms")
+_TABLE = pytest.StashKey[list[str]]()
+_TABLE_ON_REPORT = "mqrig_table"  # xdist carries a report's attributes to the main process.
 
 
 def explain(item: pytest.Item, report: pytest.TestReport, error: BaseException, log: str) -> None:
@@ -32,40 +31,37 @@ def explain(item: pytest.Item, report: pytest.TestReport, error: BaseException, 
         report.sections.append((title, text))
 
 
-def properties(result: "Result") -> list[tuple[str, object]]:
-    """The board's kind goes with the figures, so that none passes for a real board's."""
-    return [(f"{_PREFIX}board", result.board["kind"])] + [
-        (f"{_PREFIX}{metric}.{figure}", getattr(summary, figure))
-        for metric, summary in result.metrics.items()
-        for figure in _FIGURES
-        if getattr(summary, figure) is not None
-    ]
+def bench_properties(board: dict[str, str], broker: dict[str, str]) -> list[tuple[str, object]]:
+    parts = {"board": board, "broker": broker}
+    return [(f"mqrig.{part}.{key}", fact) for part in parts for key, fact in parts[part].items()]
+
+
+def record(test: pytest.Item, result: "Result") -> None:
+    """The bench goes with the figures, so that a virtual board's never pass for a real one's."""
+    from mqrig.measure.result import HEADLINES
+
+    test.user_properties += bench_properties(result.board, result.broker)
+    table = test.stash.setdefault(_TABLE, [])
+    table.append(_row(f"{result.board['kind']} board", *_FIGURES))
+    for metric, summary in result.metrics.items():
+        figures = summary.model_dump(include=set(_FIGURES), exclude_none=True)
+        test.user_properties += [(f"mqrig.{metric}.{name}", figures[name]) for name in figures]
+        if metric in (*HEADLINES, "reset_to_online_ms"):
+            table.append(_row(metric, *(figures.get(name, "-") for name in _FIGURES)))
+
+
+def attach_figures(test: pytest.Item, report: pytest.TestReport) -> None:
+    if report.when == "call" and _TABLE in test.stash:
+        setattr(report, _TABLE_ON_REPORT, test.stash[_TABLE])
 
 
 def show_figures(terminal: pytest.TerminalReporter) -> None:
-    reports = [each for outcome in ("passed", "failed") for each in terminal.getreports(outcome)]
-    tables = {each.nodeid: _tables(getattr(each, "user_properties", [])) for each in reports}
-    if any(tables.values()):
+    reports = terminal.getreports("passed") + terminal.getreports("failed")
+    if measured := [each for each in reports if hasattr(each, _TABLE_ON_REPORT)]:
         terminal.section("mqrig figures")
-    for test, lines in tables.items():
-        for line in lines and [test, *lines]:
+    for report in measured:
+        for line in (report.nodeid, *getattr(report, _TABLE_ON_REPORT)):
             terminal.line(line)
-
-
-def _tables(recorded: list[tuple[str, object]]) -> list[str]:
-    measurements: list[tuple[object, dict[str, dict[str, object]]]] = []
-    for name, value in recorded:
-        metric, _, figure = name.removeprefix(_PREFIX).partition(".")
-        if name == f"{_PREFIX}board":
-            measurements.append((value, defaultdict(dict)))
-        elif name.startswith(_PREFIX) and metric in _SHOWN and measurements:
-            measurements[-1][1][metric][figure] = value
-    lines = []
-    for kind, metrics in measurements:
-        lines.append(_row(f"{kind} board", *_FIGURES))
-        for metric, figures in metrics.items():
-            lines.append(_row(metric, *(figures.get(figure, "-") for figure in _FIGURES)))
-    return lines
 
 
 def _row(name: str, *cells: object) -> str:
