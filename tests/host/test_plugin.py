@@ -176,14 +176,14 @@ def test_an_app_that_crashes_is_an_error_with_its_log(project):
 
 def test_an_app_that_crashes_while_measured_fails_whatever_the_budgets(project):
     loop = """
-node.subscribe("devices/+/probe/in/puback", lambda *_: probed.append(True))
+node.subscribe("devices/+/probe/in/control", lambda *_: probed.append(True))
 probed = []
 while node.running and not probed:
     node.step()
 raise ValueError("no sensor")
 """
     project.makepyfile(main=APP.replace("node.run()", loop))
-    result = run(project, "def test_it(rig): rig.measure(samples=20, connects=1)")
+    result = run(project, "def test_it(rig): rig.measure(samples=5, connects=2)")
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["E * crashed during the run: ValueError: no sensor*"])
 
