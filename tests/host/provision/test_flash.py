@@ -5,6 +5,7 @@ import dataclasses
 import socket
 import stat
 import threading
+from unittest.mock import Mock
 
 import pytest
 from typer.testing import CliRunner
@@ -192,3 +193,26 @@ def test_several_boards_get_their_own_ids_and_one_failure_stops_no_other(desk, t
         (port, f"esp32-{board.unique_id.hex()}", "ok")
         for port, board in zip(good, boards, strict=True)
     )
+
+
+@pytest.mark.parametrize(
+    ("options", "typed", "agreed"),
+    [([], "y\n", True), ([], "\n", False), (["--all"], "y\n", False), (["--yes"], "", True)],
+)
+def test_a_terminal_is_asked_but_not_in_a_batch(monkeypatch, options, typed, agreed):
+    answers = []
+    monkeypatch.setattr("mqrig.cli.flash.sys", Mock(**{"stdin.isatty.return_value": True}))
+    monkeypatch.setattr(
+        "mqrig.cli.flash.provision", lambda *args: answers.append(args[4].agrees("Erase it?"))
+    )
+    CliRunner().invoke(build_app(("flash",)), ["flash", *options], input=typed)
+    assert answers == [agreed]
+
+
+def test_all_takes_every_port_that_looks_like_a_board(tmp_path, monkeypatch):
+    present = [str(tmp_path / name) for name in ("one", "two")]
+    monkeypatch.setattr("mqrig.cli.provision.find_ports", lambda: present)
+    (tmp_path / "node.toml").write_text('wifi.ssid = "home"\nbroker.url = "mqtt://broker.test"')
+    CliRunner().invoke(build_app(("deploy",)), ["deploy", "--all"])
+    with open("flashed.csv") as file:
+        assert sorted(row["port"] for row in csv.DictReader(file)) == present
