@@ -28,10 +28,10 @@ class Field(ExitStack):
         self.board = self.enter_context(VirtualBoard(names=["broker.test"], **board_options))
         self.log = self.board.log
 
-    def start(self, app="node.run()", address=None, **changes):
+    def start(self, app="node.run()", address=None, prelude=PRELUDE, **changes):
         """`address` changes the broker's address as the board has it."""
         path = self.folder / "app.py"
-        path.write_text(PRELUDE + textwrap.dedent(app))
+        path.write_text(prelude + textwrap.dedent(app))
         settings = change_settings(change_settings(Settings(id=self.id), QUICK), changes)
         broker = dataclasses.replace(
             self.proxy.address, **{"host": "broker.test", **(address or {})}
