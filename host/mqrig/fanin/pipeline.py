@@ -74,6 +74,10 @@ class Work:
     def seconds_for(self, messages: int) -> float:
         return math.ceil(messages / self.workers) * self.ms / 1000
 
+    def spare_s(self, messages: int) -> float:
+        """The part of that time which is owed to workers that got no message."""
+        return -messages % self.workers / self.workers * self.ms / 1000
+
 
 @dataclass
 class Totals:
@@ -95,7 +99,7 @@ class Figures:
     backlog: int
     lag_p99_ms: float | None
     busy: float
-    """The share of that time in which the sink was working."""
+    """The share of that time in which the sink was working, averaged over its workers."""
     disconnects: int
     totals: Totals
 
@@ -158,7 +162,7 @@ class Pipeline:
             raise self._failure
         with self._changed:
             now_s, totals, lags_ms = time.monotonic(), self.totals, list(self._lags_ms)
-            totals.busy_s += now_s - (self._busy_since_s or now_s)
+            totals.busy_s += max(now_s - (self._busy_since_s or now_s), 0)
             self._lags_ms.clear()
         (then_s, before), self._previous = self._previous, (now_s, totals)
         elapsed_s = now_s - then_s
@@ -204,7 +208,7 @@ class Pipeline:
             count = min(len(self._waiting), self._work.batch_size)
             batch = [self._waiting.popleft() for _ in range(count)]
             self._waiting_bytes -= sum([len(each.payload) + len(each.topic) for each in batch])
-            self._busy_since_s = time.monotonic()
+            self._busy_since_s = time.monotonic() + self._work.spare_s(count)
         return batch
 
     def _commit(self, readings: list[Reading], malformed: list[Malformed]) -> int | None:

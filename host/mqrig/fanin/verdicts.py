@@ -8,7 +8,7 @@ from pydantic import BaseModel, computed_field
 _GROWTH_S = 0.1
 _GROWTH_MESSAGES = 5
 _FAR_BEHIND = 0.25
-_BUSY = 0.7
+_BUSY = 0.85  # Small batches keep even a sink with much to spare about 70% busy.
 _SLOW_DRAIN_S = 2.0
 
 

@@ -77,7 +77,7 @@ def test_an_easy_rate_keeps_up_and_is_reported(mqrig):
 
 
 def test_a_slow_sink_is_a_processing_limit(fleet):
-    step = run_step(fleet, 400, work=Work(ms=20, workers=2))
+    step = run_step(fleet, 400, 2.5, work=Work(ms=20, workers=2))
     assert step.verdict is Verdict.PROCESSING
     assert step.done_per_s <= 110
     assert step.drain_s is None
@@ -86,6 +86,11 @@ def test_a_slow_sink_is_a_processing_limit(fleet):
 def test_a_narrow_window_on_a_long_path_is_a_session_limit(fleet, proxy):
     proxy.delay(150)
     step = run_step(fleet, 100, broker=proxy.address, window=1)
+    assert step.verdict is Verdict.SESSION
+
+
+def test_a_window_that_starves_the_workers_is_a_session_limit_too(fleet):
+    step = run_step(fleet, 400, window=2, work=Work(ms=50, workers=100))
     assert step.verdict is Verdict.SESSION
 
 
