@@ -27,6 +27,7 @@ from support.fanin import old_mosquitto, query, stored_keys, wait_until
 DEVICES = 5000
 RACE_MESSAGES = 40_000
 RACES = 3
+PAHO_KINDS = ("usual", "counter", "mqtt5")
 UNLIMITED = {"max_queued_messages": 0}
 MOSQUITTOS = {"2.0.11": old_mosquitto, "2.0.21": debian_mosquitto}
 
@@ -116,7 +117,7 @@ def race(fleet, racers):
 
 @pytest.mark.parametrize("version", MOSQUITTOS)
 def test_durable_ingest_against_paho_consumers_that_store_nothing(version, tmp_path):
-    db, results = tmp_path / "telemetry.db", {"ingest": [], "usual": [], "counter": []}
+    db, results = tmp_path / "telemetry.db", {kind: [] for kind in ("ingest", *PAHO_KINDS)}
     with ExitStack() as stack:
         broker = stack.enter_context(Mosquitto(program=MOSQUITTOS[version](), options=UNLIMITED))
         assert broker.version == version
@@ -124,7 +125,7 @@ def test_durable_ingest_against_paho_consumers_that_store_nothing(version, tmp_p
         ingest = stack.enter_context(Consumer(IngestPlan(broker.address), db))
         await_subscribed([ingest], fleet.idle)
         racers = {"ingest": (ingest.pid, lambda: row_count(db))}
-        for kind in ("usual", "counter"):
+        for kind in PAHO_KINDS:
             racers[kind] = stack.enter_context(paho_consumer(kind, broker.address.port))
         for _ in range(RACES):
             for kind, figures in race(fleet, racers):

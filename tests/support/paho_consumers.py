@@ -26,10 +26,16 @@ def main(kind, port):
             json.loads(waiting.get())
             done[worker] += 1
 
-    client = paho.Client(paho.CallbackAPIVersion.VERSION2)
+    def acknowledge(_client, _data, message):
+        client.ack(message.mid, message.qos)
+        count()
+
+    # "mqtt5" is the least that an ingest on paho would do: MQTT 5, for its window, and late acks.
+    options = {"protocol": paho.MQTTv5, "manual_ack": True} if kind == "mqtt5" else {}
+    client = paho.Client(paho.CallbackAPIVersion.VERSION2, **options)
     client.on_connect = lambda *_: client.subscribe("devices/+/telemetry", qos=1)
     client.on_subscribe = lambda *_: subscribed.set()
-    client.on_message = count
+    client.on_message = acknowledge if kind == "mqtt5" else count
     if kind == "usual":
         client.on_message = lambda _client, _data, message: waiting.put(message.payload)
         for worker in range(WORKERS):
