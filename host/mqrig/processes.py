@@ -29,6 +29,17 @@ def stop(process: subprocess.Popen[bytes], grace_s: float = 5) -> None:
         process.wait()
 
 
+def hold_port() -> socket.socket:
+    """Bound but not listening: a server can take its port, and the system gives it to no other.
+
+    A port that is merely free may go to an outgoing connection while the server starts.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("", 0))
+    return holder
+
+
 def free_port(host: str = "127.0.0.1") -> int:
     with socket.create_server((host, 0)) as probe:
         return int(probe.getsockname()[1])

@@ -49,7 +49,8 @@ class Postgres:
         self._options = {"cwd": self._folder}
         self._process = None
         self._databases = 0
-        self.port = processes.free_port()
+        self._port_holder = processes.hold_port()
+        self.port = self._port_holder.getsockname()[1]
         if os.getuid() == 0:  # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam("nobody")
             os.chown(self._folder, nobody.pw_uid, nobody.pw_gid)
@@ -66,6 +67,7 @@ class Postgres:
 
     def __exit__(self, *_):
         self.stop()
+        self._port_holder.close()
         self._scratch.cleanup()
 
     def url(self, database="postgres"):

@@ -189,13 +189,7 @@ class _Registry:
         (folder / "inetrc").write_text('{host, {127,0,0,1}, ["localhost"]}.\n{lookup, [file]}.\n')
 
     def reserve_port(self) -> int:
-        """Bound but not listening: the system gives it to nobody else, and a server can take it.
-
-        A node boots for seconds, in which a port that was merely free may be taken.
-        """
-        self._reserved.append(holder := socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("", 0))
+        self._reserved.append(holder := processes.hold_port())
         return int(holder.getsockname()[1])
 
     def environment(self) -> dict[str, str]:
