@@ -107,8 +107,10 @@ def write_project(folder: Path) -> dict[str, bool]:
         settings = _SETTINGS.format(ssid=PLACEHOLDER_SSID)
         written["node.toml"] = _create(folder / "node.toml", settings, 0o600)
         written["main.py"] = _create(folder / "main.py", _APP)
-        tests = _TESTS_OF_ANY_APP + (_TESTS_OF_THE_STARTER if written["main.py"] else "")
-        written["test_app.py"] = _create(folder / "test_app.py", tests)
+        # An app with tests of its own needs none of ours, which one that sleeps would fail.
+        if written["main.py"] or not any(folder.glob("test_*.py")):
+            tests = _TESTS_OF_ANY_APP + (_TESTS_OF_THE_STARTER if written["main.py"] else "")
+            written["test_app.py"] = _create(folder / "test_app.py", tests)
     except OSError as error:
         raise UsageError(f"{error.filename}: {error.strerror}; choose another folder") from None
     return written

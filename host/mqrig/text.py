@@ -1,11 +1,21 @@
 """Keeps text from devices and brokers as text, wherever it is shown."""
 
+import re
+
+# A path made of a URL has one slash.
+_URL_PASSWORD = re.compile(r"(\b[a-z]+:/{1,2}[^\s:/@]*:)\S+@")
+
 
 def printable(text: str | bytes) -> str:
     """Spell out control characters and broken UTF-8, so that a terminal cannot act on them."""
     if isinstance(text, bytes):
         text = text.decode(errors="backslashreplace")
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def without_passwords(text: str) -> str:
+    """For messages that quote the user, who may have typed a URL in the wrong place."""
+    return _URL_PASSWORD.sub(r"\1***@", text)
 
 
 def spreadsheet_cell(text: str) -> str:

@@ -14,9 +14,9 @@ from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.deploy import roots
 from mqrig.deploy.bundle import Deployment, build_bundle
 from mqrig.errors import RigError, UsageError
-from mqrig.processes import free_port
 from mqrig.settings import Settings
 from mqrig.tls import common_name
+from support.ports import free_port
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 import pytest
 
 from mqrig.text import duration, excerpt, printable, spreadsheet_cell
+from support.commands import mqrig  # noqa: F401
 
 
 @pytest.mark.parametrize(
@@ -37,3 +38,9 @@ def test_durations():
         "2 h",
         "11 d",
     ]
+
+
+def test_an_error_never_repeats_the_password_of_a_misplaced_url(mqrig):  # noqa: F811
+    run = mqrig("measure", "--config", "mqtts://me:hunter2@broker.example")
+    assert run.code == 2
+    assert "me:***@broker.example" in run.err

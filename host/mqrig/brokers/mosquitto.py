@@ -19,7 +19,6 @@ from mqrig.scratch import ScratchFolder
 from mqrig.tools import programs
 
 _START_TIMEOUT_S = 30
-_PORT_ATTEMPTS = 5
 
 
 class Mosquitto(PrivateBroker):
@@ -48,8 +47,8 @@ class Mosquitto(PrivateBroker):
         self.folder = Path(self._scratch.name)
         self._log_file = self._write("log", "")
         self._process: subprocess.Popen[bytes] | None = None
-        self._schemes = dict.fromkeys(["mqtt", *schemes])
-        self._ports: dict[str, int] = {}
+        self._holders = {scheme: processes.hold_port() for scheme in {"mqtt", *schemes}}
+        self._ports = {scheme: each.getsockname()[1] for scheme, each in self._holders.items()}
         self._plain = BrokerAddress(host, 0)
         self._options: dict[str, object] = {
             "user": "root",  # Root would otherwise become a user who cannot read our folder.
@@ -87,17 +86,9 @@ class Mosquitto(PrivateBroker):
     def start(self) -> None:
         if self._process and self._process.poll() is None:
             return
-        first_start = not self._ports
-        for _ in range(_PORT_ATTEMPTS):
-            if first_start:  # Another program may take a free port before Mosquitto does.
-                self._ports = {
-                    each: processes.free_port(self._plain.host) for each in self._schemes
-                }
-            if self._launch():
-                return
+        if not self._launch():
             self.stop()
-            time.sleep(0.1)
-        raise RigError(f"Mosquitto did not start: {' '.join(self.log().splitlines()[-2:])}")
+            raise RigError(f"Mosquitto did not start: {' '.join(self.log().splitlines()[-2:])}")
 
     def stop(self) -> None:
         if self._process:
@@ -106,6 +97,8 @@ class Mosquitto(PrivateBroker):
 
     def close(self) -> None:
         self.stop()
+        for holder in self._holders.values():
+            holder.close()
         self._scratch.cleanup()
 
     def log(self) -> str:
@@ -128,7 +121,7 @@ class Mosquitto(PrivateBroker):
 
     def _configuration(self) -> str:
         lines = list(self._options.items())
-        for scheme in self._schemes:
+        for scheme in sorted(self._ports):
             address = self.address_for(scheme)
             lines.append(("listener", f"{address.port} {address.host}"))
             if address.websocket:

@@ -4,7 +4,7 @@ import logging
 
 from rich.console import Console
 
-from mqrig.text import printable
+from mqrig.text import printable, without_passwords
 
 # Markup is off, so that a device's "[red]" stays text. Style with rich.text.Text instead.
 out = Console(markup=False, emoji=False, highlight=False)
@@ -22,5 +22,5 @@ class NoteHandler(logging.Handler):
 
 
 def show_error(error: Exception) -> None:
-    message = "\n".join(printable(line) for line in str(error).split("\n"))
+    message = "\n".join(printable(line) for line in without_passwords(str(error)).split("\n"))
     err.print(f"mqrig: {message}", style="red", soft_wrap=True)

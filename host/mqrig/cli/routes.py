@@ -137,7 +137,7 @@ def relay(broker: Broker, file: File = _DEFAULT_FILE) -> None:
 
 def _require_client() -> None:
     if not importlib.util.find_spec("pika"):
-        raise UsageError("pika is missing; run: pip install 'mqrig[rabbitmq]'")
+        raise UsageError("pika is missing; run: pip install 'pika<2'")
 
 
 def _single_check(topic: str, data: str) -> Check:

@@ -57,7 +57,7 @@ def ingesting(plan: IngestPlan) -> Iterator[Pipeline]:
 
 def open_store(db: str) -> Store:
     if db.startswith(_POSTGRES_SCHEMES):
-        with _needs_extra("postgres"):
+        with _needs("psycopg[binary]"):
             from mqrig.fanin.postgres import PostgresStore
         return PostgresStore(db)
     if "://" in db:
@@ -85,7 +85,7 @@ def _check(plan: IngestPlan) -> None:
 
 def _source(plan: IngestPlan, store: Store, stack: ExitStack) -> Source:
     if isinstance(plan.broker, str):
-        with _needs_extra("rabbitmq"):
+        with _needs("pika<2"):
             from mqrig.fanin.amqp.source import AmqpSource
         return AmqpSource(
             plan.broker, queue=plan.queue, topic_filter=plan.topic_filter, prefetch=plan.window
@@ -123,8 +123,8 @@ def _claim_client_id(plan: IngestPlan, job: str, stack: ExitStack) -> str:
 
 
 @contextmanager
-def _needs_extra(extra: str) -> Iterator[None]:
+def _needs(package: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise UsageError(f"{error.name} is missing; run: pip install 'mqrig[{extra}]'") from None
+        raise UsageError(f"{error.name} is missing; run: pip install '{package}'") from None

@@ -10,9 +10,9 @@ from mqrig.brokers.certificates import Authority
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.client import Client
 from mqrig.doctor import broker, machine
-from mqrig.processes import free_port
 from mqrig.retained.listing import list_retained
 from mqrig.settings import Settings, change_settings
+from support.ports import free_port
 
 GREENHOUSE = Settings(id="greenhouse")
 

@@ -5,8 +5,8 @@ from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.brokers.proxy import FaultProxy
 from mqrig.errors import RigError
 from mqrig.ping.run import Plan, ping
-from mqrig.processes import free_port
 from mqrig.retained.listing import list_retained
+from support.ports import free_port
 
 QUICK = ("--samples", 3, "--connects", 1)
 

@@ -253,7 +253,7 @@ def test_a_missing_extra_is_named(mqrig, plan, monkeypatch, tmp_path):
     monkeypatch.delitem(sys.modules, "mqrig.fanin.postgres", raising=False)
     run = mqrig("ingest", "--broker", plan.broker, "--db", f"postgresql:///x?host={tmp_path}")
     assert run.code == 2
-    assert "pip install 'mqrig[postgres]'" in run.err
+    assert "pip install 'psycopg[binary]'" in run.err
 
 
 def test_on_rabbitmq_it_ingests_but_refuses_to_share(rabbitmq, plan, prefix, mqrig):

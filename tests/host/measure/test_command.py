@@ -15,6 +15,7 @@ from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.measure.result import Blame, Finding, Result
 from mqrig.stats import Bin, Summary
 from support.measuring import blocking_app, codes, retained, shown, write_app
+from support.ports import free_port
 
 MEASURE = [sys.executable, "-m", "mqrig", "measure"]
 
@@ -105,7 +106,7 @@ def test_ctrl_c_while_the_command_loads_is_no_traceback(mqrig, monkeypatch):
 
 
 def test_a_broker_that_is_not_there_is_exit_code_3(mqrig):
-    done = mqrig("measure", "--broker", f"mqtt://127.0.0.1:{processes.free_port()}")
+    done = mqrig("measure", "--broker", f"mqtt://127.0.0.1:{free_port()}")
     assert (done.code, done.out) == (3, "")
     assert "nothing listens on that port" in done.err
 

@@ -10,7 +10,6 @@ from unittest.mock import Mock
 import pytest
 from typer.testing import CliRunner
 
-from mqrig import processes
 from mqrig.boards import ports
 from mqrig.cli import build_app
 from mqrig.deploy import remote
@@ -21,6 +20,7 @@ from mqrig.flash.chips import chip_named
 from mqrig.flash.images import check_image
 from mqrig.flash.job import Firmware
 from mqrig.flash.loader import Detected, Loader
+from support.ports import free_port
 from support.provision import tree
 from support.rom import ERASED, FLASH_BYTES, make_image
 
@@ -180,7 +180,7 @@ def test_an_interrupted_batch_names_the_boards_that_it_left(monkeypatch, caplog)
 def test_several_boards_get_their_own_ids_and_one_failure_stops_no_other(desk, tmp_path):
     boards = [desk.board(), desk.board()]
     good = [desk.rom(board=board).port for board in boards]
-    dead = f"socket://127.0.0.1:{processes.free_port()}"
+    dead = f"socket://127.0.0.1:{free_port()}"
     options = [f"--port={port}" for port in (dead, *good, good[0])]
     result = mqrig_flash(
         desk, tmp_path, *options, f"--image={image_for('ESP32-C3', tmp_path).path}"

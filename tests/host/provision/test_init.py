@@ -32,6 +32,13 @@ def test_nothing_is_overwritten(tmp_path):
     assert files == own | {".gitignore": b"*.key\nnode.toml\n"}
 
 
+def test_an_app_with_tests_of_its_own_gets_only_settings(tmp_path):
+    for name in ("main.py", "test_battery.py"):
+        (tmp_path / name).touch()
+    write_project(tmp_path)
+    assert set(tree(tmp_path)) == {"main.py", "test_battery.py", "node.toml", ".gitignore"}
+
+
 def test_the_commented_settings_are_valid_and_show_the_defaults(tmp_path):
     write_project(tmp_path)
     file = tmp_path / "node.toml"

@@ -8,12 +8,12 @@ import pytest
 import serial
 from serial.tools.list_ports_common import ListPortInfo
 
-from mqrig import processes
 from mqrig.boards import ports
 from mqrig.boards.reach import HostAddress, given_host_address
 from mqrig.deploy.halt import halt
 from mqrig.deploy.tool import run_tool
 from mqrig.errors import MqrigError, RigError, UsageError
+from support.ports import free_port
 
 
 def usb(device, vid=0x10C4, pid=0xEA60, location="1-2:1.0"):
@@ -82,7 +82,7 @@ def test_ports_that_do_not_open_get_advice(tmp_path):
         "socket://127.0.0.1:x": "not a port",
         "loop://?x": "not a port",
         "sockit://127.0.0.1:1": "not a port",
-        f"socket://127.0.0.1:{processes.free_port()}": "is its server up",
+        f"socket://127.0.0.1:{free_port()}": "is its server up",
     }
     for port, words in advice.items():
         with pytest.raises(MqrigError, match=words):

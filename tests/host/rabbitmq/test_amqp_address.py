@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mqrig import processes
 from mqrig.errors import RigError, UsageError
 from mqrig.fanin.amqp.address import AmqpAddress
 from mqrig.fanin.amqp.check import mqtt_address
 from mqrig.fanin.amqp.link import connect
+from support.ports import free_port
 
 
 def test_reads_a_cluster_url():
@@ -73,7 +73,7 @@ def test_the_login_follows_to_the_mqtt_port_of_the_same_host_only(monkeypatch):
 
 def test_connects_over_verified_tls_to_the_first_node_that_is_up(rabbitmq):
     node = rabbitmq.address_for("amqps")
-    hosts = f"127.0.0.1:{processes.free_port()},127.0.0.1:{node.port}"
+    hosts = f"127.0.0.1:{free_port()},127.0.0.1:{node.port}"
     with connect(AmqpAddress.parse(f"amqps://{hosts}?cacertfile={node.ca[0]}")) as connection:
         assert connection.is_open
 
@@ -89,6 +89,6 @@ def test_connects_over_verified_tls_to_the_first_node_that_is_up(rabbitmq):
     ],
 )
 def test_a_failed_connection_names_the_cause(rabbitmq, url, cause):
-    url = url.format(closed=processes.free_port(), **rabbitmq.nodes[0].ports)
+    url = url.format(closed=free_port(), **rabbitmq.nodes[0].ports)
     with pytest.raises(RigError, match=cause):
         connect(AmqpAddress.parse(url))

@@ -9,7 +9,7 @@ import pytest
 
 from mqrig.boards.timeserver import TimeServer
 from mqrig.brokers.certificates import Authority
-from mqrig.processes import free_port
+from support.ports import free_port
 from support.virtual import JOIN, Script
 
 
