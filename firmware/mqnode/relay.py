@@ -45,10 +45,10 @@ class Relay:
         self._max_on_ms, self._rest_ms = max_on_ms, rest_ms
         self._timer = None if timer is None else machine.Timer(timer)
         self._left_ms = max_on_ms
-        self._started_ms = 0
+        self._started_ms = self._held_off_until_ms = 0
         self._run: Task | None = None
         self._rest: Task | None = None
-        self._overruled = False
+        self._on_by_command = False
         # Or an app that crashes or hangs would earn a new run with every restart.
         if carry.get("relay " + name) and machine.reset_cause() != machine.DEEPSLEEP_RESET:
             self._left_ms = 0
@@ -95,8 +95,8 @@ class Relay:
             self._report()
 
     def follow(self, wanted: object) -> None:
-        """For a local rule. A command overrules it until the relay has next had its rest."""
-        if self._overruled:
+        """For a local rule. A command overrules it until the relay has since had a whole rest."""
+        if self._on_by_command or uptime_ms() < self._held_off_until_ms:
             return
         if wanted:
             self.on()
@@ -118,10 +118,11 @@ class Relay:
             self._check_deadline(deadline_ms)
             if not self.on():
                 raise ValueError("it has to rest" if self._node.running else "the node is stopping")
+            self._on_by_command = True
         else:
+            # Apart from the rest, which may be nearly over, and which commands must not prolong.
+            self._held_off_until_ms = uptime_ms() + self._rest_ms
             self.off()
-            self._begin_rest()
-        self._overruled = True
 
     def _check_deadline(self, deadline_ms: int | None) -> None:
         if deadline_ms is not None:
@@ -141,10 +142,10 @@ class Relay:
         log.warn("%s reached its maximum run time; it rests for %d ms" % (self.name, self._rest_ms))
 
     def _begin_rest(self) -> None:
-        self._rest = self._rest or self._node.after(self._rest_ms, self._end_rest)
+        self._rest = self._node.after(self._rest_ms, self._end_rest)
 
     def _end_rest(self) -> None:
-        self._rest, self._left_ms, self._overruled = None, self._max_on_ms, False
+        self._rest, self._left_ms, self._on_by_command = None, self._max_on_ms, False
         carry.put("relay " + self.name, 0)
 
     def _report(self) -> None:
@@ -155,12 +156,16 @@ def _parse(payload: bytes) -> tuple[bool, int | None]:
     """Whether to switch on, and by when. Any `off` counts; an `on` must be flawless."""
     try:
         text = payload.decode().strip()
-        command: Any = json.loads(text) if text.startswith("{") else {"value": text}
+        is_json = text.startswith("{")
+        command: Any = json.loads(text) if is_json else {"value": text}
         value = command.pop("value").lower()
     except (ValueError, KeyError, AttributeError):
         raise ValueError(_FORMS)
     if value == "off":
         return False, None
+    # MicroPython's parser takes a cut-off object, and drops a key that has no value.
+    if is_json and not (text.endswith("}") and text.count('"') == 4 + 2 * len(command)):
+        raise ValueError(_FORMS)
     if value == "on" and not command:
         return True, None
     if value == "on" and len(command) == 1 and isinstance(command.get("deadline"), int):

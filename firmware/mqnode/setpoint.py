@@ -67,8 +67,9 @@ class Setpoint:
 
 
 def _number(payload: bytes) -> "Any":
-    """None for anything else. MicroPython's `float` alone takes "." for zero."""
+    """None for anything else. MicroPython's `float` alone takes "." and "e1" for zero."""
+    mantissa = payload.lower().split(b"e")[0]
     try:
-        return float(payload.decode()) if any(48 <= byte <= 57 for byte in payload) else None
+        return float(payload.decode()) if any(48 <= byte <= 57 for byte in mantissa) else None
     except ValueError:
         return None

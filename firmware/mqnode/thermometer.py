@@ -25,6 +25,7 @@ _CONVERSION_MS = const(760)  # The data sheet's 750, and a margin for the clock'
 _ATTEMPTS = const(3)  # An interrupt at the wrong moment spoils a read, but not the conversion.
 _LOST_MS = const(5000)  # A reading that an exception cut short must not block the next for ever.
 _FAMILY = const(0x28)
+_CONVERT = const(0x44)
 _REMEDIES = {
     "missing": "no sensor answers; check the wiring and the 4.7k pull-up",
     "shorted": "the line is held low; check the wiring and the 4.7k pull-up",
@@ -80,12 +81,21 @@ class Thermometer:
                 return self._fail("several", " or ".join(hexlify(rom).decode() for rom in roms))
             if not roms:
                 return self._fail("missing")
-            self._bus.convert_temp()
+            self._convert(roms[0])
         except OneWireError:
             return self._fail("missing")
         self._rom, self._attempts = roms[0], 0
         self._node.after(_CONVERSION_MS, self._read_ds18b20)
         return None
+
+    def _convert(self, rom: bytes) -> None:
+        if not self._wanted:
+            self._bus.convert_temp()
+            return
+        # The driver asks all sensors, and one that starts again in mid-reading gives its old value.
+        self._bus.ow.reset(True)
+        self._bus.ow.select_rom(rom)
+        self._bus.ow.writebyte(_CONVERT)
 
     def _search(self) -> list[bytes]:
         roms = [rom for rom in self._bus.scan() if rom[0] == _FAMILY]

@@ -83,6 +83,8 @@ def test_only_a_flawless_on_counts_but_any_off(rig, board):
     later_ms = int(time.time() * 1000) + 60_000
     for payload in [
         *(b"", b"1", b"onn", b"\xff\xfe", b"{", b'["on"]', b"{" + b'"a":[' * 500),
+        *(b'{"value": "on", "deadline": }', b'{"value": "on"', b'{"value": "off", "value": "on"}'),
+        b'{"value": "on", "deadline": %d' % later_ms,
         {"deadline": later_ms},
         {"value": True},
         {"value": "on", "dedline": later_ms},

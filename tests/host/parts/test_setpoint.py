@@ -43,7 +43,8 @@ def test_each_survives_a_power_cut_and_an_unchanged_one_writes_nothing(stored, r
 
 def test_bad_values_change_nothing(stored, rig):
     defaults(rig)
-    for payload in ["", ".", "-", "nan", "inf", "1e999", "50.1", "-11", "3 4", "2,5", b"1\xff"]:
+    not_numbers = ["", ".", "-", "e1", "-.E3", "nan", "inf", "3 4", "2,5", b"1\xff"]
+    for payload in [*not_numbers, "1e999", "9" * 4000, "50.1", "-11"]:
         assert change(rig, "limit", payload) == 30, payload
     assert change(rig, "count", "2.5") == 3
     assert not stored.exists()
@@ -54,6 +55,7 @@ def test_bad_values_change_nothing(stored, rig):
     "content", ["{", "[]", '{"format": 1, "values": 5}', '{"format": 1, "values": {"limit": 99}}']
 )
 def test_a_damaged_file_or_a_value_out_of_range_gives_the_default(stored, rig, content):
+    defaults(rig)
     stored.write_text(content)
     rig.start(**START)
     assert defaults(rig) == (30, 3)
@@ -62,6 +64,7 @@ def test_a_damaged_file_or_a_value_out_of_range_gives_the_default(stored, rig, c
 
 
 def test_a_newer_file_is_refused_and_left_alone(stored, rig):
+    defaults(rig)
     stored.write_text(content := '{"format": 2, "values": {"limit": 11}}')
     rig.start(**START)
     rig.wait_for_log("from a newer mqnode")

@@ -31,10 +31,11 @@ def test_a_line_that_is_held_low_is_a_fault(rig, board):
     wait_for(rig, None, "shorted")
 
 
-def test_of_several_sensors_one_must_be_chosen(rig, board):
+def test_of_several_sensors_one_is_chosen_and_the_others_do_not_disturb_it(rig, board):
     board.add_ds18b20(4, 10)
-    board.add_ds18b20(4, 20)
+    second = board.add_ds18b20(4, 20)
     wait_for(rig, None, "several")
     roms = re.findall("[0-9a-f]{16}", rig.wait_for_log("rom=").message)
-    rig.start("thermometer_app.py", constants={"ROM": roms[1].upper()})
-    wait_for(rig, 20)
+    rig.start("thermometer_app.py", constants={"ROM": roms[1].upper(), "OTHER_ROM": roms[0]})
+    for second.temp_c in (21, 22):
+        wait_for(rig, second.temp_c)
