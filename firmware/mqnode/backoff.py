@@ -51,17 +51,18 @@ class Backoff:
         log.warn("%s: %s; retry in %d ms" % (what, cause, wait_ms))
         self._doubt_wifi(phase in ("dns", "tcp") and not closed_by_broker)
         if starved and not too_large:
-            self._shortages += 1
-        elif phase == "online" and uptime_ms() - link.online_ms > _HEALTHY_MS:
-            self._shortages = 0
-        if self._shortages >= _MAX_SHORTAGES:
-            # MicroPython keeps what its heap has taken, so only the restart after a crash helps.
-            raise MemoryError("too little memory is left for the network")
+            self._note_shortage()
 
     def recovered(self) -> None:
         """Sending a backlog is when memory is shortest, so let go of the words for failures."""
         if sys.modules.pop("mqnode.explain", None):
             delattr(sys.modules["mqnode"], "explain")
+
+    def _note_shortage(self) -> None:
+        self._shortages += 1
+        if self._shortages >= _MAX_SHORTAGES:
+            # MicroPython keeps what its heap has taken, so only the restart after a crash helps.
+            raise MemoryError("too little memory is left for the network")
 
     def _doubt_wifi(self, unanswered: bool) -> None:
         """A station can stay joined and yet pass no traffic."""
@@ -74,6 +75,8 @@ class Backoff:
         lived_ms = uptime_ms() - self._link.online_ms
         if lived_ms > _SETTLED_MS:
             self._backoff_ms = 0
+        if lived_ms > _HEALTHY_MS:
+            self._shortages = 0
         self._evictions = self._evictions + 1 if closed_by_broker and lived_ms < _EVICTION_MS else 0
         # MQTT 3.1.1 gives no reason, but this is how two clients with one id look.
         return " again; is this client id in use elsewhere?" if self._evictions > 1 else ""

@@ -49,7 +49,7 @@ def _tls_bytes() -> int:
     settings = load(None)
     if not settings["broker"]["tls"]:
         return 0
-    roots = settings["broker"].get("ca") or ()
+    roots = settings["broker"]["ca"]
     return _TLS_BYTES + _COPIES_OF_ROOTS * sum(os.stat(settings["folder"] + n)[6] for n in roots)
 
 

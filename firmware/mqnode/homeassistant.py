@@ -32,15 +32,24 @@ class HomeAssistant:
     ) -> None:
         """With `sleep_ms`, the node's readings become unavailable once it misses two wakes."""
         self._node = node
-        self._name = name
         awake_s = node.settings["loop"]["awake_budget_s"]
         self._expire_s = sleep_ms and 5 * sleep_ms // 2000 + 2 * awake_s
         # A test run must leave no device behind in the user's Home Assistant.
         prefix = node.topic(prefix) if node.settings["rig"] else prefix
-        self._topic = "%s/device/%s/config" % (prefix, node.id)
-        self._components: dict[str, bytes] = {}  # As JSON, which takes less memory.
+        self._topic = ("%s/device/%s/config" % (prefix, node.id)).encode()
+        shared = {
+            "device": {"identifiers": ["mqnode-" + node.id], "name": name},
+            "origin": {"name": "mqnode", "sw_version": VERSION},
+            "availability_topic": node.topic("status"),
+            "availability_template": _AVAILABLE,
+            "qos": 1,
+        }
+        # Kept ready: after an outage, a small heap has no room to put it together.
+        self._payload = (_dump(shared)[:-1] + ',"components":{}}').encode()
+        for row in _DIAGNOSTICS:
+            self._add_diagnostic(*row)
         self._resend_pending = False
-        node.on_connect(self.announce)
+        node.on_connect(self._on_connect)
         node.subscribe(prefix + "/status", self._on_status)
 
     def sensor(self, key: str, name: str, source: str = "telemetry", **options: object) -> None:
@@ -70,26 +79,16 @@ class HomeAssistant:
         self._add("number", setpoint.name, name, config, options)
 
     def announce(self) -> None:
-        """Happens by itself, unless entities are added while the node is online."""
-        node = self._node
+        """Happens by itself. Call it after adding entities to a node that has been online."""
         self._resend_pending = False
-        shared = {
-            "device": {"identifiers": ["mqnode-" + node.id], "name": self._name},
-            "origin": {"name": "mqnode", "sw_version": VERSION},
-            "availability_topic": node.topic("status"),
-            "availability_template": _AVAILABLE,
-            "qos": 1,
-        }
-        # Joined once: a small heap has no room for several copies of this size.
-        parts = [(_dump(shared)[:-1] + ',"components":{').encode()]
-        for part in self._components.values():
-            parts += (part, b",")
-        for row in _DIAGNOSTICS:
-            parts += (self._diagnostic(*row), b",")
-        parts[-1] = b"}}"
-        payload = b"".join(parts)
-        parts.clear()
-        node.publish(self._topic, payload, qos=1, retain=True)
+        self._node.publish(self._topic, self._payload, qos=1, retain=True)
+
+    def _on_connect(self) -> None:
+        """Not if the last one still waits, or may be why the broker has just hung up."""
+        session = self._node.link.session
+        waiting = any(message[0] == self._topic for message in self._node.queue.waiting)
+        if session and not (session.cautious or waiting):
+            self.announce()
 
     def _on_status(self, _topic: str, payload: bytes, retained: bool) -> None:
         if payload == b"online" and not retained and not self._resend_pending:
@@ -113,31 +112,25 @@ class HomeAssistant:
         config["command_topic"] = self._node.topic("set/" + key)
         return config
 
-    def _diagnostic(
+    def _add_diagnostic(
         self, key: str, name: str, unit: str | None, device_class: str | None, state_class: str
-    ) -> bytes:
+    ) -> None:
         config, value = self._source("health", key)
         config.update(value_template="{{ %s }}" % value, state_class=state_class)
         if unit:
             config.update(unit_of_measurement=unit, device_class=device_class)
-        return self._encode(
-            "sensor", "health_" + key, name, config, {"entity_category": "diagnostic"}
-        )
+        self._add("sensor", "health_" + key, name, config, {"entity_category": "diagnostic"})
 
     def _add(
         self, kind: str, key: str, name: str, config: dict[str, object], options: dict[str, object]
     ) -> None:
         if not key or not all(char.isalpha() or char.isdigit() or char in "_-" for char in key):
             raise ValueError("an entity's key has only letters, digits, _ and -, not %r" % key)
-        self._components[kind + key] = self._encode(kind, key, name, config, options)
-
-    def _encode(
-        self, kind: str, key: str, name: str, config: dict[str, object], options: dict[str, object]
-    ) -> bytes:
         key = "%s_%s" % (kind, key)
         config.update(platform=kind, name=name, unique_id="%s_%s" % (self._node.id, key))
         config.update(options)
-        return ('"%s":%s' % (key, _dump(config))).encode()
+        comma = "" if self._payload.endswith(b":{}}") else ","
+        self._payload = self._payload[:-2] + ('%s"%s":%s}}' % (comma, key, _dump(config))).encode()
 
 
 def _dump(value: object) -> str:

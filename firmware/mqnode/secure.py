@@ -51,12 +51,11 @@ def _make_context(broker: "Settings", folder: str) -> "Any":
         except OSError:
             raise ValueError("cannot read " + folder + name)
 
-    roots = broker.get("ca")
-    if not roots:
+    if not broker["ca"]:
         raise ValueError("no root certificate on the board; set `ca` and deploy again")
     context: Any = tls.SSLContext(tls.PROTOCOL_TLS_CLIENT)
     context.verify_mode = tls.CERT_REQUIRED
-    for name in [roots] if isinstance(roots, str) else roots:
+    for name in broker["ca"]:
         context.load_verify_locations(read(name))
     if broker.get("cert"):
         context.load_cert_chain(read(broker["cert"]), read(broker["key"]))

@@ -33,6 +33,8 @@ def load(given: "Settings | None") -> "Settings":
     if not broker.get("host"):
         raise ValueError("the settings name no broker host")
     broker.setdefault("port", 8883 if broker["tls"] else 1883)
+    roots = broker.get("ca") or ()
+    broker["ca"] = (roots,) if isinstance(roots, str) else roots
     settings["id"] = settings["id"] or "esp32-" + hexlify(machine.unique_id()).decode()
     return settings
 

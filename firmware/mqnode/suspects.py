@@ -10,7 +10,7 @@ from mqnode import log
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from mqnode.node import Node
-    from mqnode.session import Session
+    from mqnode.session import Receipt, Session
 
 _CAUTIOUS_MESSAGES = const(100)
 _STRIKES = const(4)
@@ -34,20 +34,19 @@ class Suspects:
         suspect = (session.last_topic, receipt and receipt[1])
         self._strikes = self._strikes + 1 if suspect == self._suspect else 1
         self._suspect = suspect
-        if self._strikes >= _STRIKES and self._give_up(session):
+        if self._strikes >= _STRIKES and self._give_up(session, receipt):
             self._suspect = None
             self._strikes = 0
 
-    def _give_up(self, session: "Session") -> bool:
+    def _give_up(self, session: "Session", receipt: "Receipt | None") -> bool:
         node, topic = self._node, session.last_topic.decode()
-        (receipt,) = session.inflight.values()
         is_publish = receipt and isinstance(receipt[1], tuple)
         if not is_publish and session.last_bytes < _SMALL_BYTES:
             return False
         if receipt:
             receipt[0](receipt[1])
-        else:
-            node.reporter.states.pop(topic[len(node.router.base) :], None)
+        elif not node.reporter.states.pop(topic[len(node.router.base) :], None):
+            return False  # `info` or `log`, of which nothing is kept to send again.
         node.outbox.dropped += 1
         log.warn(
             "dropped %d bytes to %s, which end every connection: too large, or a forbidden topic?"

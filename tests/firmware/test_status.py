@@ -268,6 +268,21 @@ def test_only_the_message_that_the_broker_hangs_up_at_is_dropped(call, tmp_path)
         field.until(lambda: field.json("health")[-1]["dropped"] == 1)
 
 
+def test_discovery_that_is_too_large_for_the_broker_does_not_stop_the_readings(tmp_path):
+    app = """
+        from mqnode.homeassistant import HomeAssistant
+        HomeAssistant(node, "Shed")
+        node.telemetry(1)
+        node.run()
+    """
+    with (
+        Mosquitto(options={"max_packet_size": 1000}) as broker,
+        Field(broker, tmp_path) as field,
+    ):
+        field.start(app, time={"server": ""}).log.wait_for("dropped .* to homeassistant")
+        assert field.wait("telemetry")[0]["data"] == 1
+
+
 def test_connections_that_die_at_once_cost_no_reading(field):
     def hang_up_at_a_reading(direction, data, _time_s):
         if direction == "to_broker" and b"/telemetry" in data:

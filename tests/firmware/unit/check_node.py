@@ -171,6 +171,19 @@ def test_a_lasting_shortage_of_memory_ends_the_app_so_that_the_board_restarts():
     assert raises(MemoryError, "network", link.fail, OSError(12))
 
 
+def test_shortages_with_a_healthy_connection_between_them_do_not_add_up():
+    link = new_node().link
+    for _ in range(5):
+        link._go_online()
+        advance(3_600_000)
+        link.fail(MemoryError())
+    assert link.failures == 5
+
+
+def test_one_root_may_be_named_without_a_list():
+    assert list(fakes.settings(broker={"ca": "ca.der"})["broker"]["ca"]) == ["ca.der"]
+
+
 def test_only_repeated_hang_ups_are_blamed_on_the_client_id():
     link = new_node().link
     for error, blamed in ((EOFError(), False), (EOFError(), True), (LinkError("silent"), False)):
