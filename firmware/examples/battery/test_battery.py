@@ -5,9 +5,15 @@ from itertools import pairwise
 
 import pytest
 
-SENSOR_PIN = 5
+SENSOR_PIN = 5  # On the virtual board; yours can differ.
 
-pytestmark = pytest.mark.mqrig(app="main.py", tls=True, constants={"SLEEP_MS": 20})
+
+def sleeping(sleep_ms):
+    constants = {"SENSOR_PIN": SENSOR_PIN, "SLEEP_MS": sleep_ms}
+    return pytest.mark.mqrig(app="main.py", tls=True, constants=constants)
+
+
+pytestmark = sleeping(20)
 
 
 @pytest.fixture
@@ -18,7 +24,7 @@ def board(board):
     return board
 
 
-@pytest.mark.mqrig(constants={"SLEEP_MS": 600_000})
+@sleeping(600_000)
 def test_reports_and_then_sleeps_without_going_offline(rig):
     rig.wait_for_log("sleeping for 600000 ms")
     rig.wait_for_status("sleeping")

@@ -6,12 +6,15 @@ import pytest
 
 SENSOR_PIN, PUMP_PIN = 5, 4
 COOL_C, HOT_C = 21.5, 35
-
-pytestmark = pytest.mark.mqrig(app="main.py", constants={"PERIOD_MS": 400})
+# The virtual board's wiring, so that yours can differ.
+WIRING = {"SENSOR_PIN": SENSOR_PIN, "PUMP_PIN": PUMP_PIN, "ACTIVE_LOW": False}
 
 
 def having(**constants):
-    return pytest.mark.mqrig(constants={"PERIOD_MS": 400, **constants})
+    return pytest.mark.mqrig(app="main.py", constants={**WIRING, "PERIOD_MS": 400, **constants})
+
+
+pytestmark = having()
 
 
 @pytest.fixture
