@@ -14,6 +14,7 @@ from mqrig.cli import build_app
 from mqrig.settings import Section, Settings, Wifi, load_settings
 from support.field import Field
 
+CACHE = paths.cache_dir().parent
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -70,7 +71,8 @@ def test_the_optional_modules_work_together_as_shown(field):
     assert "ERROR" not in field.log.text()
 
 
-def test_the_example_tests_pass(pytester):
+def test_the_example_tests_pass(pytester, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(CACHE))  # pytester moves HOME.
     pages = ("README.md", "docs/testing.md", "docs/virtual-board.md")
     examples = [code for page in pages for code in blocks(page, "python") if "def test_" in code]
     # How quick a busy machine is has no place in a test.

@@ -85,6 +85,7 @@ def _run(arguments: list[str], cwd: Path | None = None) -> str:
     except subprocess.TimeoutExpired:
         raise RigError(f"{arguments[0]} did not finish in {_TIMEOUT_S} s") from None
     if done.returncode:
-        reason = done.stderr.strip().partition("\n")[0]
+        lines = done.stderr.strip().split("\n")
+        reason = next((line for line in lines if line.startswith("E: ")), lines[0])
         raise RigError(f"{arguments[0]} failed: {reason}")
     return done.stdout

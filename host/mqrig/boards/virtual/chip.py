@@ -90,6 +90,7 @@ class Chip:
         self.main_failed: bool | None = None
         self._interrupted_s: float | None = None
         self._refused_ports: set[int] = set()
+        self._events_lock = threading.Lock()
         self._halting = False
         self._thread: threading.Thread | None = None
 
@@ -132,6 +133,12 @@ class Chip:
             self._wake.offer(b".")
         self._stdin.offer(data)
 
+    def take_events(self) -> None:
+        """Catch up with all that the board has done so far. Any thread may call it."""
+        with self._events_lock:
+            if self.powered:
+                self._handle_events(self._events.drain())
+
     def _live(self) -> None:
         while True:
             cause, pause_s = self._run_process()
@@ -169,7 +176,7 @@ class Chip:
                 process.kill()
                 self.process = None
             self._take_output(process.stdout.read())
-        self._take_events()
+        self.take_events()
         if starved:
             self._print(_WATCHDOG_REPORT.encode())
             return layout.WDT_RESET, 0
@@ -214,7 +221,7 @@ class Chip:
                     break
                 self._take_output(data)
             if self._events.reader in ready:
-                self._take_events()
+                self.take_events()
             if self.uart.fd in ready:
                 self.type(self.uart.receive())
         return False
@@ -263,8 +270,8 @@ class Chip:
         self._log.end_line()
         self._take_output(data)
 
-    def _take_events(self) -> None:
-        for kind, first, second, board_ms in _EVENT.iter_unpack(self._events.drain()):
+    def _handle_events(self, events: bytes) -> None:
+        for kind, first, second, board_ms in _EVENT.iter_unpack(events):
             if kind == layout.OUTPUT_CHANGED:
                 self._on_output(first, second, time.monotonic() - elapsed_s(board_ms))
             elif kind == layout.AT_REPL:

@@ -38,16 +38,19 @@ class Pin:
     @property
     def level(self) -> int | None:
         """What the board puts out."""
+        self._chip.take_events()
         with self._changed:
             return self._changes[-1].level if self._changes else None
 
     @property
     def history(self) -> list[Change]:
+        self._chip.take_events()
         with self._changed:
             return list(self._changes)
 
     def wait_for(self, level: int | None, timeout_s: float = 30) -> Change:
         """Return once the board puts out `level`, however briefly, with the time it began."""
+        self._chip.take_events()
         with self._changed:
             seen = self._changes[-1] if self._changes else Change(0, None)
 
