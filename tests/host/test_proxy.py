@@ -223,7 +223,7 @@ def test_connack_faults_come_after_the_handshake(mosquitto, scheme):
         with send_connect() as board:
             try:
                 answer = board.recv(4)
-            except ConnectionResetError:  # TLS 1.3 sends CONNECT after the record that we close at.
+            except ConnectionError:  # TLS 1.3 sends CONNECT after the record that we close at.
                 answer = b""
             assert answer == b""
         proxy.heal()

@@ -38,7 +38,7 @@ class SqliteStore(Store):
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()  # Also keeps ":memory:" from meaning a store that forgets.
         try:
-            self._db = sqlite3.connect(self._path, _LOCK_WAIT_S, check_same_thread=False)
+            self._db = sqlite3.connect(self._path, timeout=_LOCK_WAIT_S, check_same_thread=False)
         except sqlite3.Error:
             raise UsageError(
                 f"{path}: cannot be opened; name a file in a writable folder"
