@@ -46,12 +46,17 @@ class Pacer:
         rate = min(local_probes_per_s, REMOTE_PROBES_PER_S) if asked_per_s is None else asked_per_s
         return cls(rate, REMOTE_MAX_MESSAGES_PER_S if rate <= REMOTE_PROBES_PER_S else None)
 
-    def next_probe(self, messages: int = 1) -> None:
-        """Wait for the next Poisson time. `messages` counts the replies that the probe causes."""
-        gap_s = random.expovariate(self.probes_per_s)
-        self._sleep_until(self._last_probe_s + gap_s)
+    def next_probe(self, messages: int = 1) -> float:
+        """Wait for the next Poisson time. `messages` counts the replies that the probe causes.
+
+        Returns by how many seconds this machine overslept.
+        """
+        due_s = max(self._last_probe_s + random.expovariate(self.probes_per_s), self._clock())
+        self._sleep_until(due_s)
+        late_s = max(self._clock() - due_s, 0)
         self.admit(messages)
         self._last_probe_s = self._clock()
+        return late_s
 
     def admit(self, messages: int = 1) -> None:
         """Wait only as long as the ceiling demands: for all that is sent besides probes."""

@@ -1,5 +1,6 @@
 """The loop delay that `mqrig measure` reports, against the truth that a proxy saw."""
 
+import re
 import subprocess
 import sys
 import time
@@ -12,11 +13,23 @@ from mqrig.brokers.proxy import FaultProxy
 from mqrig.measure.plan import Plan
 from mqrig.measure.run import measure
 from mqrig.rig import Rig
-from support.measuring import GroundTruth, blocking_app, codes
+from support.measuring import GroundTruth, blocking_app, codes, write_app
 
 # The truth is itself a sample: its median is off by 2.2% (one standard deviation) at this size.
 PROBES = 2000
 PLAN = Plan(samples=PROBES, rate_per_s=200, connects=1)
+SELF_TIMED_HOG = """
+passes = [time.ticks_us(), 0]
+
+@node.every(1)
+def hog():
+    now = time.ticks_us()
+    if time.ticks_diff(now, passes[0]) > passes[1]:
+        passes[1] = time.ticks_diff(now, passes[0])
+        print("longest", passes[1])
+    passes[0] = now
+    time.sleep_ms({block_ms})
+"""
 
 
 @contextmanager
@@ -33,18 +46,21 @@ def rig_behind(delay_ms, jitter_ms):
 def test_loop_delay_matches_the_truth(tmp_path, block_ms, jitter_ms):
     with rig_behind(jitter_ms, jitter_ms) as rig:
         rig.proxy.tap = truth = GroundTruth()
-        rig.start(blocking_app(tmp_path, block_ms))
+        rig.start(write_app(tmp_path, SELF_TIMED_HOG.format(block_ms=block_ms), "hog"))
         result = measure(rig, PLAN)
+        longest_pass_ms = int(re.findall(r"longest (\d+)", rig.board.log.text())[-1]) / 1000
     delay, waits = result.metrics["loop_delay_ms"], truth.waits(last=PROBES)
     print(
         f"\nblock {block_ms} ms, jitter {jitter_ms} ms, {waits.n} probes:"
         f" p50 {delay.p50} (truth {waits.p50}), p95 {delay.p95} (truth {waits.p95}),"
-        f" max {delay.max}"
+        f" max {delay.max} (the app's longest pass {longest_pass_ms})"
     )
     assert (waits.n, result.metrics["rtt_ms"].lost) == (PROBES, 0)
     assert (delay.p50, delay.p95) == pytest.approx((waits.p50, waits.p95), rel=0.1, abs=1)
     assert delay.p50 == pytest.approx(block_ms / 2, rel=0.1, abs=1)
-    assert delay.max == pytest.approx(block_ms, rel=0.1, abs=15)
+    # A busy machine really does stretch a pass now and then, and the app sees that for itself.
+    assert block_ms <= delay.max <= max(block_ms, longest_pass_ms) * 1.1 + 1
+    assert delay.p99 == pytest.approx(block_ms, rel=0.1, abs=5)
     assert result.blame[0].task == "hog"
 
 

@@ -53,8 +53,10 @@ def runs(tmp_path_factory):
 def test_at_most_10_false_alarms_in_200_same_code_pairs(runs):
     chance = random.Random(2)
     pairs = chance.sample(list(itertools.combinations(runs[None], 2)), PAIRS)
-    outcomes = Counter(compare([old], [new]).outcome for old, new in pairs)
-    print(f"\n{PAIRS} same-code pairs from {SAME_CODE_RUNS} runs: {dict(outcomes)}")
+    comparisons = [compare([old], [new]) for old, new in pairs]
+    outcomes = Counter(each.outcome for each in comparisons)
+    alarms = Counter(c.figure for each in comparisons for c in each.changes if not c.reason)
+    print(f"\n{PAIRS} same-code pairs from {SAME_CODE_RUNS} runs: {dict(outcomes)} {dict(alarms)}")
     # Which run is the old one is chance, so a false "better" is as much an alarm.
     assert outcomes["worse"] + outcomes["better"] <= 10
 

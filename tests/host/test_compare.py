@@ -70,6 +70,18 @@ def test_what_the_bench_itself_gained_or_lost_is_not_put_down_to_the_code():
     assert outcome(timed(10, 6), timed(10, 1)) == "inconclusive"
 
 
+def test_a_host_that_wakes_late_is_not_put_down_to_the_code():
+    def timed(rtt_ms, host_ms):
+        return result_of(
+            rtt_ms=[rtt_ms] * 200, broker_rtt_ms=[1] * 20, host_delay_ms=[host_ms] * 50
+        )
+
+    assert outcome(timed(2, 0), timed(6, 0)) == "worse"
+    assert outcome(timed(2, 0), timed(6, 2)) == "inconclusive"
+    assert outcome(timed(6, 2), timed(2, 0)) == "inconclusive"
+    assert outcome(timed(2, 0), timed(12, 2)) == "worse"
+
+
 def test_scatter_between_runs_widens_the_interval():
     noisy = [run(seed, count=2000, median_ms=ms) for seed, ms in enumerate((14, 20, 26, 17, 23))]
     steady = [run(seed, count=2000) for seed in range(5)]

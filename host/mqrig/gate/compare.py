@@ -24,6 +24,7 @@ _MIN_LOSS_EFFECT_PERCENT = 1.0
 _SAMPLE_FIGURES = {"p50": 0.5, "p95": 0.95}
 _GAP_FIGURES = {**_SAMPLE_FIGURES, "p99": 0.99, "p99.9": 0.999}
 _THROUGH_THE_BROKER = ("connect_ms", "rtt_ms", "puback_ms")
+_VIRTUAL_BUSY_SHARE = 0.1
 _BOARD_IDENTITY = ("kind", "chip")
 _NOT_IDENTITY = ("id", "port", "url")
 
@@ -36,7 +37,7 @@ class Change:
     difference: Interval
     min_effect: float
     bench_drift: float = 0
-    """The change in the same figure of the host's own round trip, in which no firmware runs."""
+    """The like change in the host's own figures, in which no firmware runs."""
 
     @property
     def outcome(self) -> Outcome:
@@ -111,7 +112,7 @@ def compare(
             raise UsageError(f"unknown metric {metric[:40]!r}; use one of {', '.join(METRICS)}")
         before, after = _summaries(old, metric), _summaries(new, metric)
         if before and after:
-            drift = _bench_drift(old, new) if metric in _THROUGH_THE_BROKER else {}
+            drift = _bench_drift(metric, old, new)
             changes += _time_changes(metric, before, after, min_effect, drift)
             if metric == "loop_delay_ms":
                 changes += _stall_changes(old, new, min_effect)
@@ -130,16 +131,28 @@ def _summaries(runs: Sequence[Result], metric: str) -> list[Summary]:
     return [each for each in found if each and (each.samples or each.histogram or each.lost)]
 
 
-def _bench_drift(old: Sequence[Result], new: Sequence[Result]) -> dict[str, float]:
-    before, after = (
-        [run for run in _summaries(side, "broker_rtt_ms") if run.samples] for side in (old, new)
-    )
-    return {
-        figure: fmean(run.quantile(share) for run in after)
-        - fmean(run.quantile(share) for run in before)
-        for figure, share in _SAMPLE_FIGURES.items()
-        if before and after
-    }
+def _bench_drift(metric: str, old: Sequence[Result], new: Sequence[Result]) -> dict[str, float]:
+    """By figure, how much of a change the host and the broker may have caused."""
+
+    def drift(control: str, share: float) -> float:
+        before, after = (
+            [run.quantile(share) for run in _summaries(side, control) if run.samples]
+            for side in (old, new)
+        )
+        return fmean(after) - fmean(before) if before and after else 0
+
+    if metric in _THROUGH_THE_BROKER:  # The host wakes on the way there, and on the way back.
+        return {
+            figure: max(drift("broker_rtt_ms", share), 2 * drift("host_delay_ms", share), key=abs)
+            for figure, share in _SAMPLE_FIGURES.items()
+        }
+    if metric == "loop_delay_ms" and new[0].board.get("kind") == "virtual":
+        # It shares the host's processors, but a pause makes a gap only while it is at work.
+        return {
+            figure: drift("host_delay_ms", max(0.5, 1 - (1 - share) / _VIRTUAL_BUSY_SHARE))
+            for figure, share in _GAP_FIGURES.items()
+        }
+    return {}
 
 
 def _time_changes(

@@ -34,6 +34,8 @@ class Exchange:
     received_s: float | None = None
     header: bytes = b""
     """What the reply has before the probe's own bytes."""
+    host_delay_ms: float = 0
+    """How late the host woke to send it, which is no part of the round trip."""
 
     @property
     def rtt_ms(self) -> float | None:
@@ -111,8 +113,9 @@ class Prober:
         for done, kind in enumerate(kinds):
             self.plan.progress(stage, done, len(kinds))
             self.check()
-            self.pacer.next_probe(self._routes[kind].messages)
+            late_s = self.pacer.next_probe(self._routes[kind].messages)
             exchanges.append(self.send(kind))
+            exchanges[-1].host_delay_ms = late_s * 1000
         return exchanges
 
     def drain(self, exchanges: Sequence[Exchange], slowest_ms: float = 0) -> None:

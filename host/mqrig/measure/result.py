@@ -25,6 +25,7 @@ METRICS = {
     "uplink_ms": "One way, from node",
     "broker_rtt_ms": "Broker round trip",
     "tcp_rtt_ms": "TCP round trip",
+    "host_delay_ms": "Host's own delay",
     "reset_to_online_ms": "Reset to online",
     "will_ms": "Power cut to will",
     "detect_ms": "Silence to detection",

@@ -133,6 +133,7 @@ def _add_spell(result: Result, spell: Spell) -> None:
     echoes, metrics = spell.of_kind("echo"), result.metrics
     metrics["rtt_ms"], result.probes = replies.round_trips(echoes), replies.split(echoes)
     metrics["puback_ms"] = replies.pubacks(spell.of_kind("puback"))
+    metrics["host_delay_ms"] = Summary.of([each.host_delay_ms for each in spell.exchanges])
     if one_way := replies.one_way(echoes):
         metrics["downlink_ms"], metrics["uplink_ms"], result.one_way_error_ms = one_way
     if spell.gaps is None:
