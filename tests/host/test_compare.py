@@ -114,6 +114,8 @@ def sampling(*turns_ms):
         ([750, 752], [0.2], "better"),
         ([0.2, 0.2], [0.2, 750], "inconclusive"),  # The old run may have missed its slow turn.
         ([750], [750, 752], "inconclusive"),  # The same task, seen once more.
+        ([0.2] * 20 + [9], [5] * 20, "worse"),  # A chance pause does not hide a habit.
+        ([5] * 7, [5] * 8, "inconclusive"),
     ],
 )
 def test_a_long_stall_counts_once_its_task_has_repeated_it(old_ms, new_ms, expected):

@@ -187,6 +187,12 @@ def _stall_changes(
     if before and after:
         effect = min_effect(fmean(run.value for run in before))
         yield _change("loop_delay_ms.max", before, after, effect)
+    before, after = (
+        [intervals.slowest_task(run.blame) for run in side if run.blame] for side in (old, new)
+    )
+    if before and after:
+        effect = min_effect(fmean(run.value for run in before))
+        yield _change("loop_delay_ms.task", before, after, effect)
 
 
 def _loss_changes(metric: str, old: list[Summary], new: list[Summary]) -> Iterator[Change]:

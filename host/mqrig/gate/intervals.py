@@ -17,6 +17,7 @@ from mqrig.stats import Summary
 
 _RESAMPLES = 2000
 _RUNS_THAT_SHOW_SCATTER = 3
+_TURNS_THAT_SHOW_A_HABIT = 8
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,23 @@ def longest_gap(longest_ms: float, blame: Sequence[Blame]) -> Interval:
 
     So a long stall counts once it has come twice, which is too seldom for a bootstrap.
     """
+    return Interval(longest_ms, min(_usual_turn_ms(blame, 2), longest_ms), longest_ms)
+
+
+def slowest_task(blame: Sequence[Blame]) -> Interval:
+    """The mean turn of the slowest task, which a few chance pauses hardly move."""
+    mean_ms = max((each.mean_ms for each in blame), default=0)
+    return Interval(mean_ms, min(_usual_turn_ms(blame, _TURNS_THAT_SHOW_A_HABIT), mean_ms), mean_ms)
+
+
+def _usual_turn_ms(blame: Sequence[Blame], fewest_turns: int) -> float:
+    """The most that any task took on average, leaving out its longest turn."""
     usual_ms = (
         (each.gaps * each.mean_ms - each.max_ms) / (each.gaps - 1)
         for each in blame
-        if each.gaps > 1
+        if each.gaps >= fewest_turns
     )
-    return Interval(longest_ms, min(max([0, *usual_ms]), longest_ms), longest_ms)
+    return max([0, *usual_ms])
 
 
 def proportion(hits: int, total: int, alpha: float) -> Interval:
