@@ -1,5 +1,6 @@
 """The MQTT conversation on one connection: packet ids, acknowledgements and keep-alive."""
 
+import sys
 from time import ticks_add, ticks_diff, ticks_ms, ticks_us
 
 from micropython import const
@@ -27,6 +28,8 @@ _MAX_PENDING_BYTES = const(49152)
 # Ping after 0.6 keep-alives and wait as long again: silence is noticed within 1.5 of them.
 _PING_MS_PER_KEEPALIVE_S = const(600)
 _MAX_PINGS_WITHOUT_PUBACK = const(3)
+# lwIP keeps 1.6 kB for each unacknowledged write, also after a close. TLS leaves room for few.
+_WRITES_PER_PUBACK = const(3)
 
 
 class Session:
@@ -49,6 +52,8 @@ class Session:
         self._topic, self._topic_text = b"", ""
         self._last_id = self._pings_without_puback = 0
         self._pinged = False
+        self._frugal = broker["tls"] and sys.platform == "esp32"
+        self._writes = 0
         self._postpone_ping()
 
     def connect(self, client_id: str, will: tuple[bytes, bytes]) -> None:
@@ -82,7 +87,8 @@ class Session:
         self._codec.disconnect()
 
     def has_room(self, qos: int, reserve: int = 0) -> bool:
-        window = 1 if self.cautious else self._broker["max_inflight"] + reserve
+        one_at_a_time = self.cautious or (self._writes >= _WRITES_PER_PUBACK and not reserve)
+        window = 1 if one_at_a_time else self._broker["max_inflight"] + reserve
         return self._codec.pending < _SEGMENT_BYTES and (not qos or len(self.inflight) < window)
 
     def flush(self) -> bool:
@@ -92,6 +98,8 @@ class Session:
             transport.write(transport.unsent)
         if self._codec.pending and not transport.unsent:
             transport.write(self._codec.take())
+            if self._frugal and self.inflight:
+                self._writes += 1
         return not transport.unsent
 
     def receive(self, budget_us: int) -> None:
@@ -151,7 +159,7 @@ class Session:
         if kind & 0xF0 == PUBLISH:
             self._published(packet)
         elif kind == PUBACK:
-            self._pings_without_puback = 0
+            self._pings_without_puback = self._writes = 0
             self.cautious = self.cautious and self.cautious - 1
             receipt = self.inflight.pop(packet[2] << 8 | packet[3], None)
             if receipt:

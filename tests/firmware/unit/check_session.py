@@ -75,6 +75,19 @@ def test_a_packet_is_one_write_and_a_short_write_resumes():
     )
 
 
+def test_where_ram_is_short_a_stalled_link_gets_few_writes_and_then_one_full_one():
+    session, wire = open_session()
+    session._frugal = True
+    while session.has_room(1):
+        session.publish(b"t", b"", 1, False)
+        session.flush()
+    assert len(wire.writes) == 3
+    receive(session, wire, b"\x40\x02\0\x01")
+    while session.has_room(1):
+        session.publish(b"t", b"", 1, False)
+    assert len(session.inflight) == 16
+
+
 def test_silence_is_noticed_within_one_and_a_half_keep_alives_also_while_publishing():
     session, _ = open_session()
     for tenths in range(1, 450):  # noqa: B007
