@@ -31,7 +31,7 @@ def test_axes_are_checked():
 def test_variants_take_turns_and_a_sleeping_loop_costs_most(monkeypatch):
     for name, quicker in {"_ROUNDS": 2, "_FEWEST_PER_ROUND": 2, "SLOW_RATE_PER_S": 20}.items():
         monkeypatch.setattr(f"mqrig.measure.matrix.{name}", quicker)
-    monkeypatch.setattr("mqrig.measure.matrix._SLEEPY_RATE_PER_S", 4)
+    monkeypatch.setattr("mqrig.measure.matrix._SLEEPY_RATE_PER_S", 100)  # So that two queue up.
     turns = []
     plan = Plan(samples=10, progress=lambda stage, *_: turns.append(stage))
     with Rig() as rig:
