@@ -6,9 +6,11 @@ import re
 import secrets
 import socket
 import ssl
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from json import loads
 from typing import Any, Self
@@ -117,9 +119,13 @@ def paho_client(
 
 
 def set_nodelay(sock: Any) -> None:
+    _set_tcp_option(sock, socket.TCP_NODELAY, True)
+
+
+def _set_tcp_option(sock: Any, option: int, on: bool) -> None:
     # paho's WebSocket wrapper has no setsockopt, but it has the descriptor.
     with socket.fromfd(sock.fileno(), socket.AF_INET, socket.SOCK_STREAM) as duplicate:
-        duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        duplicate.setsockopt(socket.IPPROTO_TCP, option, on)
 
 
 def explain_connect_error(address: BrokerAddress, error: OSError) -> RigError:
@@ -235,6 +241,15 @@ class Client:
         """Publish without waiting."""
         return self._paho.publish(topic, payload, qos, retain)
 
+    def send_together(self, topic: str, payloads: Sequence[bytes]) -> None:
+        """At QoS 0, and on Linux in one TCP segment, so that the broker reads them at once."""
+        self._cork(True)
+        try:
+            for sent in [self.send(topic, payload) for payload in payloads]:
+                self.confirm(sent)
+        finally:
+            self._cork(False)
+
     def subscribe(self, topic_filter: str, qos: int = 1) -> Inbox:
         inbox = Inbox(topic_filter)
         self.listen(topic_filter, inbox.put, qos)
@@ -286,6 +301,11 @@ class Client:
                 )
             seen = self._retained_messages
             time.sleep(quiet_s)
+
+    def _cork(self, on: bool) -> None:
+        if sys.platform == "linux" and (sock := self._paho.socket()):
+            with suppress(OSError):  # The connection has just ended, which `confirm` reports.
+                _set_tcp_option(sock, socket.TCP_CORK, on)
 
     def _await_answer(self, request: int | None, what: str) -> list[ReasonCode]:
         if request is None:

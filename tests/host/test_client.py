@@ -41,6 +41,19 @@ def test_nagle_is_off(server):
         assert client._paho.socket().getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
+def test_messages_sent_together_arrive_in_one_piece_however_slow_the_sender(server, monkeypatch):
+    pieces = []
+    with (
+        FaultProxy(server.address, tap=lambda _way, data, _time: pieces.append(data)) as proxy,
+        Client(proxy.address) as client,
+    ):
+        send = client.send
+        monkeypatch.setattr(client, "send", lambda *message: (time.sleep(0.005), send(*message))[1])
+        client.send_together("pair", [b"first", b"second"])
+        client.publish("pair", b"flushed")
+    assert any(b"first" in piece and b"second" in piece for piece in pieces)
+
+
 def test_der_files_work_like_pem(server, tmp_path):
     pem = server.address_for("mqtts")
     ca, cert, key = (tmp_path / name for name in ("ca", "cert", "key"))

@@ -56,7 +56,7 @@ def time_pairs(prober: Prober) -> Pairs | None:
     pairs: list[tuple[Exchange, Exchange]] = []
     deadline = time.monotonic() + _TIME_ALLOWED_S
     while len(pairs) < _ROUNDS and time.monotonic() < deadline:
-        pairs.append((prober.send(), prober.send()))
+        pairs.append(prober.send_pair())
         wait_until(lambda: all(each.rtt_ms for each in pairs[-1]), _TIME_ALLOWED_S, prober.check)
     times_ms = [
         ((second.received_s - first.received_s) * 1000 - _gap_ms(second), second.rtt_ms)
@@ -66,7 +66,7 @@ def time_pairs(prober: Prober) -> Pairs | None:
     if len(times_ms) < _FEWEST_PAIRS:
         return None
     held_ms, rtt_ms = zip(*times_ms, strict=True)
-    # On a busy machine up to two pairs in three come apart on the way, and then nothing is held.
+    # On loopback a busy broker may forward a pair apart, and then nothing is held.
     return Pairs(Summary.of(held_ms).quantile(0.8), statistics.median(rtt_ms))
 
 

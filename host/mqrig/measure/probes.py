@@ -88,12 +88,15 @@ class Prober:
 
     def send(self, kind: str = "echo") -> Exchange:
         """At once: the caller asks the pacer."""
-        tag = b"%s-%06x;" % (self._token, len(self._exchanges))
-        payload = tag.ljust(self.plan.payload_bytes, b"x")
-        exchange = Exchange(kind, time.monotonic())
-        self._exchanges.append(exchange)
+        exchange, payload = self._number(kind)
         self._client.send(self._routes[kind].request_topic, payload, self.plan.qos)
         return exchange
+
+    def send_pair(self) -> tuple[Exchange, Exchange]:
+        """Two echoes in one segment. Sent apart, the second would acknowledge the first's reply."""
+        (first, one), (second, other) = self._number("echo"), self._number("echo")
+        self._client.send_together(self._routes["echo"].request_topic, [one, other])
+        return first, second
 
     def greet(self) -> Exchange | None:
         """The first answer to an echo, or None if there is none in time."""
@@ -130,6 +133,12 @@ class Prober:
             return quiet_s > patience_s or all(map(_answered, waiting))
 
         wait_until(over, _LONGEST_DRAIN_S, self.check)
+
+    def _number(self, kind: str) -> tuple[Exchange, bytes]:
+        tag = b"%s-%06x;" % (self._token, len(self._exchanges))
+        payload = tag.ljust(self.plan.payload_bytes, b"x")
+        self._exchanges.append(Exchange(kind, time.monotonic()))
+        return self._exchanges[-1], payload
 
     def _receive(self, message: Message) -> None:
         tag = self._tag.search(message.payload)
