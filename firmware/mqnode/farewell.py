@@ -94,6 +94,7 @@ def close(node: "Node") -> None:
     node.outbox.save()
     # A wake without a network cannot report it.
     carry.put("dropped", node.outbox.dropped + node.queue.dropped)
+    carry.put("cautious", node.link.cautious)
     node.clock.close()
 
 

@@ -71,6 +71,7 @@ class Node:
         self._probes: Any = None
         self._suspects: Any = None
         self._crash = carry.get("crash")
+        self.link.cautious = carry.get("cautious") or 0
         if carry.get("quiet_wakes") and machine.reset_cause() == machine.DEEPSLEEP_RESET:
             self.link.retry_in(1000 * options["awake_budget_s"])
         if Node.created:

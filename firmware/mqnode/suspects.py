@@ -3,9 +3,11 @@
 Brokers do that for a packet over their size limit, and some for a forbidden topic.
 """
 
+from binascii import crc32
+
 from micropython import const
 
-from mqnode import log
+from mqnode import carry, log
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,22 +23,26 @@ _SMALL_BYTES = const(512)
 class Suspects:
     def __init__(self, node: "Node") -> None:
         self._node = node
-        self._suspect: object = None
-        self._strikes = 0
+        self._message: object = None
 
     def hung_up(self, session: "Session") -> None:
         """The next connection starts with one message at a time, so that the culprit shows."""
         self._node.link.cautious = _CAUTIOUS_MESSAGES
         if len(session.inflight) != 1 or not session.cautious:
-            self._strikes = 0
+            carry.put("suspect", None)
             return
         (receipt,) = session.inflight.values()
-        suspect = (session.last_topic, receipt and receipt[1])
-        self._strikes = self._strikes + 1 if suspect == self._suspect else 1
-        self._suspect = suspect
-        if self._strikes >= _STRIKES and self._give_up(session, receipt):
-            self._suspect = None
-            self._strikes = 0
+        message = receipt and receipt[1]
+        # A reading keeps its index over a sleep. The rest is made anew at each wake, so there
+        # the topic must tell, and its strikes stand even after a drop.
+        index = message if isinstance(message, int) else None
+        name = [crc32(session.last_topic), index]
+        last_name, strikes = carry.get("suspect") or (None, 0)
+        strikes = strikes + 1 if name == last_name and self._message in (None, message) else 1
+        self._message = message
+        if strikes >= _STRIKES and self._give_up(session, receipt) and index is not None:
+            strikes = 0
+        carry.put("suspect", [name, strikes])
 
     def _give_up(self, session: "Session", receipt: "Receipt | None") -> bool:
         node, topic = self._node, session.last_topic.decode()

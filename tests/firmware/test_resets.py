@@ -7,6 +7,8 @@ import time
 
 import pytest
 
+from mqrig.brokers.mosquitto import Mosquitto
+from support.field import Field
 from support.virtual import mpremote
 
 SLEEPER = "node.telemetry(1)\nnode.sleep(100)"
@@ -91,6 +93,31 @@ def test_a_stay_awake_request_holds_until_it_expires(field):
     asleep = field.log.wait_for(r"sleeping for \d+")
     assert asleep.time_s * 1000 > until_ms - 200
     field.wait_status("sleeping")
+
+
+@pytest.mark.parametrize(
+    "too_large",
+    [
+        "if first: node.telemetry('x' * 3000)",
+        "node.publish('large', node.boot * 200, 1)",
+        "node.state('large', node.boot * 200)",
+    ],
+    ids=["one reading", "a publish at every wake", "a state at every wake"],
+)
+def test_a_sleeping_node_gets_past_what_the_broker_hangs_up_at(too_large, tmp_path):
+    app = f"""
+        first = machine.reset_cause() != machine.DEEPSLEEP_RESET
+        {too_large}
+        node.telemetry("first" if first else "later")
+        node.sleep(100)
+    """
+    with (
+        Mosquitto(options={"max_packet_size": 2000}) as broker,
+        Field(broker, tmp_path) as field,
+    ):
+        readings = field.start(app, time={"server": ""}).wait("telemetry", 4)
+    assert [reading["data"] for reading in readings[:4]] == ["first", "later", "later", "later"]
+    assert "which end every connection" in field.log.text()
 
 
 def boots(field):
