@@ -15,7 +15,13 @@ _KEPT_ERAS = const(8)
 class ClockFile:
     def __init__(self, folder: str) -> None:
         self._path = folder + "/clock.json"
-        self._saved: dict[str, Any] = files.read(self._path) or {"format": 1}
+        self._saved: dict[str, Any] = {"format": 1}
+        stored = files.read(self._path)
+        self._foreign = isinstance(stored, dict) and stored.get("format", 1) != 1
+        if self._foreign:
+            log.warn("left %s alone: it is from a newer mqnode" % self._path)
+        elif isinstance(stored, dict):
+            self._saved.update(stored)
 
     def saved_s(self) -> int:
         return int(self._saved.get("saved_s", 0))
@@ -38,6 +44,8 @@ class ClockFile:
 
     def _save(self, key: str, value: object) -> None:
         self._saved[key] = value
+        if self._foreign:
+            return
         try:
             files.write(self._path, self._saved)
         except OSError as error:

@@ -5,7 +5,7 @@ import sys
 import fakes
 from fakes import advance, machine, time
 
-from mqnode import sntp
+from mqnode import files, sntp
 from mqnode.clock import Clock
 
 NOW_MS = 1_798_761_600_123
@@ -71,6 +71,15 @@ def test_the_floor_applies_when_a_running_board_is_redeployed_with_tls():
     fakes.reboot(machine.HARD_RESET)
     clock = new_clock(broker={"tls": True}, deployed_s=NOW_MS // 1000)
     assert (rtc_ms(), clock.now_ms()) == (NOW_MS - 123, None)
+
+
+def test_a_clock_file_from_a_newer_mqnode_is_neither_used_nor_overwritten():
+    path, newer = fakes.settings()["data_dir"] + "/clock.json", {"format": 2, "saved_s": [1]}
+    files.write(path, newer)
+    clock = new_clock(broker={"tls": True}, deployed_s=NOW_MS // 1000)
+    clock.poll(False)
+    assert (rtc_ms(), files.read(path)) == (NOW_MS - 123, newer)
+    assert "newer mqnode" in fakes.warnings()
 
 
 def test_foreign_rtc_memory_is_ignored():
