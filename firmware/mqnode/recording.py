@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 
 
 class Recording:
-    def __init__(self, token: str, skipped: int) -> None:
+    def __init__(self, token: str, skipped: int, open_gap_us: int) -> None:
+        """A gap that is still open will be counted whole, so the record starts where it did."""
         self.token = token
-        self.started_ms = uptime_ms()
+        self.started_ms = uptime_ms() - open_gap_us // 1000
         self._skipped_before = skipped
         self._bins: Tally = {}
         self._tasks: Tally = {}
