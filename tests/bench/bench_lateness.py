@@ -43,6 +43,22 @@ BOARD_FAULTS = {
     "silent time server": lambda field: setattr(field.board.time_server, "silent", True),
     "reset under TLS": lambda field: field.proxy.reset(),
 }
+# What mqnode logs within a round if the fault took effect.
+SIGNS = {
+    "none": r"\A(?!.*WARN)",
+    "refused": r"tcp failed",
+    "no CONNACK": r"offline: (?!.*(online as|failed))",
+    "closed before CONNACK": r"mqtt failed",
+    "reset": r"offline: .*online as",
+    "silence": r"does not answer pings",
+    "not reading": r"does not answer pings",
+    "split packets": r"does not answer pings",  # The pings wait behind the readings.
+    "malformed bytes": r"not MQTT",
+    "huge message": r"skipped a message",
+    "Wi-Fi lost": r"offline: (?!.*online as)",
+    "silent DNS": r"online as \S+ at \S+ in \d{4} ms",  # At the address that it had before.
+    "reset under TLS": r"offline: .*online as",
+}
 TASK = """
 def task(runs=[0]):
     print("tick", time.ticks_us())
@@ -75,6 +91,11 @@ def p99_lateness_ms(ticks, ticks_period=1 << 62):
     return statistics.quantiles(late, n=100, method="inclusive")[98] / 1000
 
 
+def assert_struck(fault, log):
+    lines = "\n".join(line for line in log.splitlines() if not line.startswith("tick "))
+    assert re.search(SIGNS[fault], lines, re.DOTALL), f"{fault} had no effect:\n{lines}"
+
+
 def judge(fault, rounds):
     excess = Spread([each["mqnode"] - each["floor"] for each in rounds])
     print(f"\n{fault}: mqnode's p99 exceeds the floor's by {excess:.2f} ms")
@@ -85,32 +106,33 @@ def judge(fault, rounds):
 
 @contextlib.contextmanager
 def ticking(arena, contender, address):
-    """Yields the contender's own proxy, and a function that returns its ticks so far."""
+    """Yields the contender's own proxy, and a function that returns its output so far."""
     with FaultProxy(address) as proxy:
         changes = {"broker": {"host": address.host, "port": proxy.address.port, "keepalive_s": 1}}
         with arena.start("play.py", contender, proxy.address, changes=changes, scene="tick") as job:
             os.set_blocking(job.stdout.fileno(), False)
             log = bytearray()
 
-            def ticks():
+            def output():
                 log.extend(job.stdout.read() or b"")
                 assert job.poll() is None, log.decode()
-                return ticks_in(log.decode())
+                return log.decode()
 
-            until(lambda: len(ticks()) > 3)
-            yield proxy, ticks
+            until(lambda: len(ticks_in(output())) > 3)
+            yield proxy, output
 
 
 def link_round(arena, address, fault):
     with contextlib.ExitStack() as stack:
         players = {each: stack.enter_context(ticking(arena, each, address)) for each in CONTENDERS}
-        marks = {each: len(ticks()) - 1 for each, (_, ticks) in players.items()}
+        marks = {each: len(ticks_in(read())) - 1 for each, (_, read) in players.items()}
         for contender, (proxy, _) in players.items():
             if contender is not FLOOR:
-                fault(proxy)
+                LINK_FAULTS[fault](proxy)
         time.sleep(ROUND_S + 0.05)
-        logs = {each.name: ticks()[marks[each] :] for each, (_, ticks) in players.items()}
-    return {name: p99_lateness_ms(ticks) for name, ticks in logs.items()}
+        logs = {each: read() for each, (_, read) in players.items()}
+    assert_struck(fault, logs[MQNODE])
+    return {each.name: p99_lateness_ms(ticks_in(log)[marks[each] :]) for each, log in logs.items()}
 
 
 def board_round(folder, scheme, fault):
@@ -123,19 +145,24 @@ def board_round(folder, scheme, fault):
         field.start(TASK + "node.every(10)(task)\nnode.run()", time={"resync_s": 1})
         field.wait("telemetry")
         marks = {"floor": (bare.log, bare.log.mark()), "mqnode": (field.log, field.log.mark())}
-        fault(field)
+        BOARD_FAULTS[fault](field)
+        asked = field.board.time_server.requests
         time.sleep(ROUND_S + 0.05)
         logs = {name: log.text(mark - 1) for name, (log, mark) in marks.items()}
+        if fault == "silent time server":  # The node gives up on it only after the round.
+            assert field.board.time_server.requests > asked
+        else:
+            assert_struck(fault, logs["mqnode"])
     return {name: p99_lateness_ms(ticks_in(log), 1 << 30) for name, log in logs.items()}
 
 
 @pytest.mark.parametrize("fault", LINK_FAULTS)
 def test_link_fault(arena, address, fault):
-    judge(fault, [link_round(arena, address, LINK_FAULTS[fault]) for _ in range(ROUNDS)])
+    judge(fault, [link_round(arena, address, fault) for _ in range(ROUNDS)])
 
 
 @pytest.mark.parametrize("fault", BOARD_FAULTS)
 def test_board_fault(fault, tmp_path):
     """These need the virtual board, so the floor runs on one too."""
     scheme = "mqtts" if "TLS" in fault else "mqtt"
-    judge(fault, [board_round(tmp_path, scheme, BOARD_FAULTS[fault]) for _ in range(ROUNDS)])
+    judge(fault, [board_round(tmp_path, scheme, fault) for _ in range(ROUNDS)])
