@@ -129,7 +129,8 @@ def clear_command(
     if not yes:
         if any(map(is_command, listing.stored)):
             _print(["Devices that are online get an empty message on each cleared command topic."])
-        raise UsageError(f"nothing was deleted from {address}; add --yes to delete these")
+        unseen = " and all that the incomplete listing hides" if listing.incomplete else ""
+        raise UsageError(f"nothing was deleted from {address}; add --yes to delete these{unseen}")
     outcome = change.clear(address, listing, backup, rate)
     undo = f"mqrig retained restore {shlex.quote(str(backup))} {as_options(address, config)}"
     _print([f"Deleted {counted(len(outcome.changed), 'message')}. To undo: {undo}"])

@@ -44,11 +44,13 @@ def audit(listing: Listing, now_s: float, dead_after_s: float) -> list[Finding]:
     growth = _growth(topics)
     growing = {topic for finding in growth for topic in finding.topics}
     others = [topic for topic in topics if topic not in growing]
+    # A device's sign of life may be among what a cut listing lacks.
+    dead = [] if listing.incomplete else _dead_devices(listing, topics, now_s, dead_after_s)
     return [
         *(Finding("command", each, [each]) for each in others if is_command(each)),
         *(Finding("telemetry", each, [each]) for each in others if _is_reading(each, listing)),
         *growth,
-        *_dead_devices(listing, topics, now_s, dead_after_s),
+        *dead,
     ]
 
 

@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 _WINDOW = 20  # Unacknowledged messages; Mosquitto's default, and within other brokers'.
 _ECHO_TIMEOUT_S = 3
-_NO_TOPIC = "mqrig/none"
 
 
 @dataclass
@@ -101,7 +100,6 @@ def _guard_newer(
     with Client(address) as listener, Client(address) as reader:
         listener.listen(topic_filter, note, qos=0)
         await_burst(listener)
-        listener.unsubscribe(_NO_TOPIC)  # Its answer follows the burst, however slow that was.
         yield may_change
 
 

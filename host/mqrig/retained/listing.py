@@ -21,6 +21,7 @@ CUT_SHORT = (
 )
 TOO_LARGE = f"it is over {MAX_TOPICS:,} topics or {MAX_BYTES >> 20} MB; narrow the filter"
 _URL_STARTS = ("mqtt://", "mqtts://", "tcp://", "ssl://", "tls://", "ws://", "wss://")
+_NO_TOPIC = "mqrig/none"
 _LOCAL_QUIET_S = 0.25
 _REMOTE_QUIET_S = 1.0
 # Each burst widens the TCP windows, so more of the next one may fit: go on while it does.
@@ -70,8 +71,15 @@ def list_retained(address: BrokerAddress, topic_filter: str, listen_s: float = 0
     return scan.listing
 
 
-def await_burst(client: Client) -> None:
-    client.await_retained(_LOCAL_QUIET_S if client.address.is_loopback else _REMOTE_QUIET_S)
+def await_burst(client: Client, quiet_s: float | None = None) -> None:
+    """Return once all that the broker had queued for us has come, however slowly."""
+    quiet_s = quiet_s or (_LOCAL_QUIET_S if client.address.is_loopback else _REMOTE_QUIET_S)
+    client.await_retained(quiet_s)
+    try:
+        client.unsubscribe(_NO_TOPIC)  # Its answer follows the burst.
+    except RigError:  # The quiet was only a pause, and the full queue has dropped the answer.
+        client.await_retained(quiet_s)
+        client.unsubscribe(_NO_TOPIC)
 
 
 @dataclass

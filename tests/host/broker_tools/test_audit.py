@@ -5,7 +5,7 @@ import pytest
 
 from mqrig.payloads import sent_s
 from mqrig.retained.audit import audit
-from mqrig.retained.listing import Listing
+from mqrig.retained.listing import CUT_SHORT, Listing
 
 NOW_S = 1_800_000_000
 DAY_S = 86400
@@ -61,6 +61,12 @@ def test_a_healthy_broker_has_no_findings():
 )
 def test_each_planted_fault_is_found_alone(planted, expected):
     assert findings(HEALTHY | planted) == [expected]
+
+
+def test_a_cut_listing_condemns_no_device():
+    stored = {"d/a/info": dated(8).encode(), "d/a/set/pump": b"on"}  # Its `online` was cut off.
+    found = audit(Listing("#", stored, incomplete=CUT_SHORT), NOW_S, 7 * DAY_S)
+    assert [each.kind for each in found] == ["command"]
 
 
 def test_a_device_that_is_heard_is_not_dead():

@@ -8,6 +8,7 @@ import pytest
 
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.client import Client
+from mqrig.errors import RigError
 from mqrig.retained import change, listing
 from mqrig.retained.backup import Backup
 from mqrig.retained.listing import Listing, list_retained
@@ -111,11 +112,26 @@ def test_a_listing_that_the_broker_cuts_short_says_so_and_digs_deeper(retained, 
 def test_clear_and_restore_reach_what_a_cut_listing_hides(retained, cramped, tmp_path):
     address, messages = cramped
     backup = tmp_path / "backup.json"
+    assert "all that the incomplete listing hides" in retained("clear", "big/+", broker=address).err
     assert retained("clear", "big/+", "--yes", "--backup", backup, broker=address).code == 0
     assert list(stored(address)) == ["big/z/small"]
     run = retained("restore", backup, "--force", broker=address)
     assert (run.code, run.out) == (0, "Restored 100 of 100 messages\n")
     assert stored(address, "big/99") == {"big/99": messages["big/99"]}
+
+
+def test_a_listing_outlasts_an_answer_that_the_full_queue_dropped(mosquitto, site, monkeypatch):
+    losses = [RigError("it did not confirm the end of a subscription")]
+
+    class Unanswered(Client):
+        def unsubscribe(self, topic_filter):
+            if losses:
+                raise losses.pop()
+            super().unsubscribe(topic_filter)
+
+    monkeypatch.setattr(listing, "Client", Unanswered)
+    retain(mosquitto.address, {f"{site}/a": "1"})
+    assert (stored(mosquitto.address, f"{site}/#"), losses) == ({f"{site}/a": b"1"}, [])
 
 
 def test_a_listing_past_the_limit_says_so(mosquitto, site, monkeypatch):
