@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _TICK_S = 0.5
 _ONCE_DOUBT_LIMIT_S = 30
 _CUT_OFF = "The connection to the broker is down; trying again"
+_INCOMPLETE = "The table is incomplete: %s"
 
 
 def command(
@@ -72,8 +73,10 @@ def _once(watcher: Watcher, prefix: str, listen_s: float, as_json: bool) -> None
     if out.is_terminal and not as_json:
         out.print(view.table(rows, time.time(), out.width, wrap=True))
     else:
-        _emit(rows, as_json, heading=True)
-    err.print(view.summary(rows, prefix), style="dim")
+        _emit(watcher, rows, as_json, heading=True)
+    err.print(view.summary(rows, prefix, watcher.incomplete), style="dim")
+    if watcher.incomplete:
+        log.warning(_INCOMPLETE, watcher.incomplete)
 
 
 def _live(watcher: Watcher, prefix: str) -> None:
@@ -81,36 +84,43 @@ def _live(watcher: Watcher, prefix: str) -> None:
         while True:
             watcher.resolve_doubts()
             rows = watcher.snapshot()
-            shown = rows[: max(out.height - 4, 1)]
+            incomplete = watcher.incomplete
+            warning = Text(f"\n{_INCOMPLETE % incomplete}" if incomplete else "", "yellow")
+            height = out.height - len(out.render_lines(warning)) - 2
+            shown = rows[: max(height - 1, 1)]
             more = f"; showing {len(shown)}" if len(shown) < len(rows) else ""
-            footer = Text(f"\n{view.summary(rows, prefix)}{more}. Ctrl-C ends.", "dim")
+            footer = Text(f"{view.summary(rows, prefix, incomplete)}{more}. Ctrl-C ends.", "dim")
             if not watcher.connected:
-                footer = Text(f"\n{_CUT_OFF}", "bold red")
+                footer = Text(_CUT_OFF, "bold red")
             table = view.table(shown, time.time(), out.width, wrap=True)
-            if len(out.render_lines(table)) > out.height - 3:
+            if len(out.render_lines(table)) > height:
                 table = view.table(shown, time.time(), out.width, wrap=False)
-            live.update(Group(table, footer), refresh=True)
+            live.update(Group(table, warning, footer), refresh=True)
             time.sleep(_TICK_S)
 
 
 def _stream(watcher: Watcher, as_json: bool) -> None:
     shown: dict[str, view.Row] = {}
-    connected = True
-    _emit([], as_json, heading=True)
+    connected, incomplete = True, None
+    _emit(watcher, [], as_json, heading=True)
     while True:
         watcher.resolve_doubts()
         rows = watcher.snapshot()
         if changed := [row for row in rows if shown.get(row["id"]) != row]:
-            _emit(changed, as_json, heading=False)
+            _emit(watcher, changed, as_json, heading=False)
         shown = {row["id"]: row for row in rows}
         if connected != watcher.connected:
             connected = not connected
             log.warning("Connected again" if connected else _CUT_OFF)
+        if incomplete != watcher.incomplete and (incomplete := watcher.incomplete):
+            log.warning(_INCOMPLETE, incomplete)
         time.sleep(_TICK_S)
 
 
-def _emit(rows: list[view.Row], as_json: bool, heading: bool) -> None:
+def _emit(watcher: Watcher, rows: list[view.Row], as_json: bool, heading: bool) -> None:
     if as_json:
-        print(json.dumps({"format": 1, "nodes": rows}), flush=True)
+        print(
+            json.dumps({"format": 1, "complete": not watcher.incomplete, "nodes": rows}), flush=True
+        )
     else:
         print("\n".join(view.lines(rows, time.time(), heading)), flush=True)

@@ -34,11 +34,12 @@ def lines(rows: list[Row], now_s: float, heading: bool) -> list[str]:
     return ["\t".join(each) for each in ([_HEADINGS, *cells] if heading else cells)]
 
 
-def summary(rows: list[Row], prefix: str) -> str:
+def summary(rows: list[Row], prefix: str, incomplete: str | None) -> str:
     states = Counter("overdue" if row["overdue"] else row["status"] for row in rows)
     known = ("online", "sleeping", "offline", "overdue")
     parts = ", ".join(f"{states[state]:,} {state}" for state in known if states[state])
-    return f"{counted(len(rows), 'node')} under {prefix}/" + (f": {parts}" if parts else "")
+    nodes = f"{'At least ' if incomplete else ''}{counted(len(rows), 'node')} under {prefix}/"
+    return f"{nodes}: {parts}" if parts else nodes
 
 
 def _cells(row: Row, now_s: float) -> tuple[str, ...]:

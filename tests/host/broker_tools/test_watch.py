@@ -4,10 +4,13 @@ import time
 import pytest
 from rich.console import Console
 
+from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.brokers.proxy import FaultProxy
+from mqrig.client import Client
 from mqrig.watch import node as node_module
 from mqrig.watch import view, watcher
 from mqrig.watch.node import MAX_VALUES, Node
+from support.fanin import wait_until
 from support.watching import row_when
 
 NOW_S = 1_800_000_000
@@ -140,6 +143,55 @@ def test_a_hung_node_is_found_again_after_our_own_outage(mosquitto, client, site
         row_when(watching, lambda row: not row["overdue"])
         proxy.heal()
         assert row_when(watching, lambda row: row["overdue"])["id"] == "a"
+
+
+@pytest.fixture
+def cramped():
+    """Over a WebSocket, Mosquitto queues a whole burst before it writes: 60 messages fit."""
+    with Mosquitto(schemes=["ws"], options={"max_queued_messages": 60}) as server:
+        yield server
+
+
+def retain_nodes(address, count, payloads):
+    with Client(address) as client:
+        for number in range(count):
+            for name, payload in payloads.items():
+                client.publish(f"devices/{number}/{name}", payload, retain=True)
+
+
+@pytest.mark.parametrize(
+    ("count", "names", "complete"),
+    [(50, ["info", "state/a"], True), (70, [], False), (50, ["state/a", "state/b"], False)],
+)
+def test_a_table_is_whole_or_says_that_it_is_not(mqrig, cramped, count, names, complete):
+    retain_nodes(cramped.address, count, {"status": "offline"} | dict.fromkeys(names, "1"))
+    run = mqrig("watch", "--broker", cramped.address_for("ws"), "--once", "--json", "--listen-s", 0)
+    assert run.json()["complete"] == complete
+    assert ("At least" in run.err, "max_queued_messages" in run.err) == (not complete,) * 2
+    if complete:
+        shown = [(row["status"], row["values"]) for row in run.json()["nodes"]]
+        assert shown == [("offline", {"a": "1"})] * count
+
+
+def test_the_table_is_proven_again_after_our_own_outage(cramped):
+    with (
+        FaultProxy(cramped.address_for("ws")) as proxy,
+        watcher.Watcher(proxy.address, "devices", GRACE_S) as watching,
+    ):
+        assert watching.incomplete is None
+        proxy.refuse()
+        proxy.reset()
+        retain_nodes(cramped.address, 70, {"status": "offline", "info": "{}"})
+        proxy.heal()
+        assert "overflowed" in wait_until(lambda: watching.connected and watching.incomplete)
+
+
+def test_a_table_past_its_own_limit_says_so(mosquitto, client, site, monkeypatch):
+    monkeypatch.setattr(watcher, "MAX_NODES", 1)
+    for name in "ab":
+        client.publish(f"{site}/{name}/status", "offline", retain=True)
+    with watcher.Watcher(mosquitto.address, site, GRACE_S) as watching:
+        assert (len(watching.snapshot()), "--prefix" in watching.incomplete) == (1, True)
 
 
 def test_rabbitmq_is_named_as_the_reason_for_an_empty_table(mqrig, rabbitmq, site):

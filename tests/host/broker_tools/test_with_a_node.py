@@ -68,7 +68,7 @@ def test_a_sleeper_that_misses_its_wake_is_marked(rig):
     with Watcher(rig.broker.address, rig.prefix, grace_s=0.5) as watching:
         rig.proxy.refuse()
         rig.client.publish(rig.topic("set/nap"), "now")
-        assert row_when(watching, lambda row: row["overdue"])["status"] == "sleeping"
+        row_when(watching, lambda row: row["overdue"] and row["status"] == "sleeping")
 
 
 def test_a_quiet_healthy_node_clears_the_doubt_by_its_echo(bench, mqrig):
