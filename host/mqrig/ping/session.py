@@ -118,7 +118,7 @@ class Session:
         self._arrivals_s.clear()
         start_s = time.perf_counter()
         mid = self._paho.publish(topic, payload, qos, properties=properties).mid
-        self._run_until(lambda: mid in self._acks and payload in self._arrivals_s, timeout_s)
+        self._run_until(lambda: self._settled(mid, payload), timeout_s)
         code, acked_s = self._acks.get(mid, (None, None))
         if code is not None and code.is_failure:
             raise RigError(f"{self.address} refused {self.topic} ({code}); try another --prefix")
@@ -129,6 +129,10 @@ class Session:
             )
         moments_s = (acked_s if qos else None, self._arrivals_s.get(payload))
         return Echo(*(None if each is None else (each - start_s) * 1000 for each in moments_s))
+
+    def _settled(self, mid: int, payload: bytes) -> bool:
+        """A message that the broker has refused will not come back."""
+        return mid in self._acks and (self._acks[mid][0].is_failure or payload in self._arrivals_s)
 
     def _connect(self) -> None:
         self._phase_start_s = time.perf_counter()

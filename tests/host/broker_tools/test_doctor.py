@@ -100,7 +100,13 @@ def test_topic_rules_are_judged_by_delivery_not_by_puback(rule, monkeypatch):
 
 
 def test_a_broker_that_retains_nothing(monkeypatch):
-    monkeypatch.setattr("mqrig.client.TIMEOUT_S", 1)
+    retain = broker._Walk.retain
+
+    def impatient(walk):  # Only this step waits in vain; the earlier ones keep their full time.
+        monkeypatch.setattr("mqrig.client.TIMEOUT_S", 1)
+        return retain(walk)
+
+    monkeypatch.setattr(broker._Walk, "retain", impatient)
     with Mosquitto(options={"retain_available": "false"}) as server:
         assert first_failure(server.address).startswith("retained: ")
 

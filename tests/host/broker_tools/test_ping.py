@@ -33,13 +33,13 @@ def test_every_transport_version_and_qos_is_timed(mqrig, mosquitto, scheme, phas
 
 def test_the_figures_count_the_trips_that_each_qos_takes(mosquitto, site):
     with FaultProxy(mosquitto.address) as proxy:
-        proxy.delay(15)
-        (version,) = ping(proxy.address, Plan(site, ["3.1.1"], samples=5, connects=1)).versions
+        proxy.delay(50)
+        (version,) = ping(proxy.address, Plan(site, ["3.1.1"], samples=4, connects=1)).versions
     qos0, qos1, qos2 = version.series
-    assert version.connect_ms["mqtt"].min >= 30
-    assert 30 <= qos0.rtt_ms.min < 60
-    assert 30 <= qos1.puback_ms.min < 60
-    assert 60 <= qos2.puback_ms.min <= qos2.rtt_ms.min
+    assert version.connect_ms["mqtt"].min >= 100
+    assert 100 <= qos0.rtt_ms.min < 200
+    assert 100 <= qos1.puback_ms.min < 200
+    assert 200 <= qos2.puback_ms.min <= qos2.rtt_ms.min
 
 
 def test_an_alias_replaces_the_topic_on_the_wire(mosquitto, site):
@@ -64,7 +64,7 @@ def test_lost_probes_are_counted(mosquitto, site):
             if done == 2:
                 proxy.silence()
 
-        plan = Plan(site, ["3.1.1"], [1], samples=3, connects=1, timeout_s=1)
+        plan = Plan(site, ["3.1.1"], [1], samples=3, connects=1)
         (series,) = ping(proxy.address, plan, fall_silent).versions[0].series
     assert (series.rtt_ms.n, series.rtt_ms.lost, series.puback_ms.lost) == (2, 1, 1)
 
@@ -100,14 +100,15 @@ def test_login_and_client_certificate_work_and_stay_secret(mqrig, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("version", "cause"), [("3.1.1", "delivers nothing"), ("5", "Not authorized")]
+    ("version", "timeout_s", "cause"),
+    [("3.1.1", 0.2, "delivers nothing"), ("5", 3600, "Not authorized")],
 )
-def test_a_denied_topic_is_an_error_although_it_is_acknowledged(version, cause):
+def test_a_denied_topic_is_an_error_although_it_is_acknowledged(version, timeout_s, cause):
     with (
         Mosquitto(acl="topic readwrite allowed/#\n") as server,
         pytest.raises(RigError, match=cause),
     ):
-        ping(server.address, Plan("denied", [version], [1], connects=1, timeout_s=0.2))
+        ping(server.address, Plan("denied", [version], [1], connects=1, timeout_s=timeout_s))
 
 
 @pytest.mark.parametrize(
