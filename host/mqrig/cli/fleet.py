@@ -1,17 +1,21 @@
 """`mqrig fleet`"""
 
+import logging
+import shlex
 from typing import Annotated
 
 from typer import Option
 
 from mqrig.cli import load_options as load
 from mqrig.cli.options import BrokerUrl, Config
-from mqrig.cli.output import err, out
+from mqrig.cli.output import out
 from mqrig.errors import CheckFailed, UsageError
 from mqrig.fanin.fleet import FleetPlan, unique_prefix
 from mqrig.fanin.run import FleetRun, run_fleet
 from mqrig.fanin.topics import check_prefix
 from mqrig.settings import load_settings
+
+log = logging.getLogger(__name__)
 
 _DAY_S = 86_400
 
@@ -48,8 +52,11 @@ def command(
     if outage_s >= duration_s:
         raise UsageError("--outage-s lies inside the run; make --duration-s longer than it")
     if prefix is None:
-        note = f"Using a prefix of its own; --prefix {settings.prefix} reaches your consumers"
-        err.print(note, style="dim", soft_wrap=True)
+        log.warning(
+            "This fleet has a prefix of its own, so `mqrig ingest` and your consumers get nothing;"
+            " to reach them, start them first and add --prefix %s",
+            shlex.quote(settings.prefix),
+        )
     prefix = unique_prefix() if prefix is None else check_prefix(prefix)
     plan = FleetPlan(address, devices, prefix, qos, payload_bytes, ramp_s)
     run = run_fleet(plan, interval_ms, duration_s, outage_s)

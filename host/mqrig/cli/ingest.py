@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import logging
 import math
+import shlex
 import time
 from contextlib import suppress
 from typing import Annotated
@@ -18,6 +20,8 @@ from mqrig.fanin.ingest import AMQP_SCHEMES, IngestPlan, ingesting
 from mqrig.fanin.pipeline import Figures, Pipeline, Totals, Work
 from mqrig.fanin.topics import telemetry_filter
 from mqrig.settings import Settings, load_settings
+
+log = logging.getLogger(__name__)
 
 
 def command(
@@ -64,6 +68,9 @@ def command(
         work=Work(work_ms, workers),
     )
     with ingesting(plan) as pipeline, suppress(KeyboardInterrupt):
+        if topic is None and isinstance(plan.broker, BrokerAddress):
+            prefix = shlex.quote(settings.prefix)
+            log.info("Readings from `mqrig fleet` come here only if it has --prefix %s", prefix)
         _follow(pipeline, math.inf if duration_s is None else duration_s, as_json)
     totals = pipeline.figures().totals  # Raises if the last batch could not be stored.
     (err if as_json else out).print(_summary(totals), soft_wrap=True)
@@ -90,9 +97,10 @@ def _follow(pipeline: Pipeline, duration_s: float, as_json: bool) -> None:
 def _line(figures: Figures) -> str:
     lag = "-" if figures.lag_p99_ms is None else f"{figures.lag_p99_ms:.0f}"
     malformed = f"  malformed {count}" if (count := figures.totals.malformed) else ""
+    backlog = f"{figures.backlog}{'' if figures.backlog_includes_broker else ' + ? in broker'}"
     return (
         f"received/s {figures.received_per_s:<6.0f} done/s {figures.done_per_s:<6.0f}"
-        f" backlog {figures.backlog:<6} p99 lag {lag} ms{malformed}"
+        f" backlog {backlog:<19} p99 lag {lag} ms{malformed}"
     )
 
 

@@ -97,7 +97,10 @@ class Figures:
     received_per_s: float
     done_per_s: float
     backlog: int
+    backlog_includes_broker: bool
+    """MQTT does not tell what the broker queues for us, so there the backlog is a lower bound."""
     lag_p99_ms: float | None
+    """Of the readings that have a `ts`: only that shows how long one lay in the broker."""
     busy: float
     """The share of that time in which the sink was working, averaged over its workers."""
     disconnects: int
@@ -165,12 +168,13 @@ class Pipeline:
             totals.busy_s += max(now_s - (self._busy_since_s or now_s), 0)
             self._lags_ms.clear()
         (then_s, before), self._previous = self._previous, (now_s, totals)
-        elapsed_s = now_s - then_s
+        elapsed_s, in_broker = now_s - then_s, self._source.broker_backlog
         return Figures(
             time_s=time.time(),
             received_per_s=(totals.received - before.received) / elapsed_s,
             done_per_s=(totals.done - before.done) / elapsed_s,
-            backlog=totals.received - totals.done + (self._source.broker_backlog or 0),
+            backlog=totals.received - totals.done + (in_broker or 0),
+            backlog_includes_broker=in_broker is not None,
             lag_p99_ms=float(np.quantile(lags_ms, 0.99, method="inverted_cdf"))
             if lags_ms
             else None,
@@ -223,7 +227,7 @@ class Pipeline:
 
     def _count(self, readings: list[Reading], stored: int, malformed: int) -> None:
         now_ms = time.time_ns() // 1_000_000
-        lags_ms = [now_ms - (each.ts or each.received) for each in readings]
+        lags_ms = [now_ms - each.ts for each in readings if each.ts]
         with self._changed:
             self._lags_ms += lags_ms
             self._totals.done += len(readings) + malformed

@@ -32,6 +32,7 @@ _RETRY_S = (0.1, 5.0)
 _VERSION_REFUSALS = (0x01, 0x84)
 _STEADY_S = 10  # A connection that lasted this long is no part of a run of failures.
 _TAKEN_OVER = b"\x8e"
+_TAKEN_OVER_RETRY_S = 2.0  # Coming back at once would evict the other before it has subscribed.
 
 
 class _TakenOver(ConnectionResetError):
@@ -187,7 +188,7 @@ class MqttSource(Source):
                     f"another client at {self._address} keeps taking the id"
                     f" {self._session.client_id}; give each its own --client-id"
                 )
-            self._taken_over = True
+            self._taken_over, self._retry_s = True, _TAKEN_OVER_RETRY_S
         log.warning("Lost %s: %s", self._address, error.strerror or error)
 
     def _reconnect(self) -> None:

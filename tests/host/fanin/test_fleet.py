@@ -73,6 +73,7 @@ def test_the_command_sends_what_was_asked_and_leaves_nothing(mqrig, mosquitto):
     assert result["connect_s"] >= 0.3
     assert f"{result['reached_per_s']:.0f} msg/s reached, of 100 asked" in run.out
     assert result["prefix"] != "devices"
+    assert "add --prefix devices" in run.err.splitlines()[0]
     assert {len(each.payload) for each in messages} == {300}
     assert len({each.topic for each in messages}) == 10
     assert retained_under(mosquitto.address, result["prefix"]) == []
@@ -110,8 +111,9 @@ def test_a_refusal_ends_the_run_at_the_first_device():
         with pytest.raises(RigError, match="need a login"), Fleet(FleetPlan(broker.address, 9)):
             pass
         assert broker.log().count("New connection") == 1
-    with pytest.raises(RigError, match="nothing listens"), Fleet(FleetPlan(broker.address, 9)):
-        pass
+        broker.stop()  # Its port stays held, so no other test's server can take it.
+        with pytest.raises(RigError, match="nothing listens"), Fleet(FleetPlan(broker.address, 9)):
+            pass
 
 
 def test_other_clients_still_work_beside_over_1024_devices():

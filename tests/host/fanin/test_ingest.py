@@ -1,12 +1,11 @@
 import dataclasses
-import json
 import signal
 import sqlite3
 import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -170,7 +169,13 @@ def test_members_of_a_group_share_one_file_but_two_loners_may_not(plan, publish)
 
 def test_of_two_with_one_id_the_older_gives_up(plan, prefix):
     twin = dataclasses.replace(plan, client_id=prefix)
-    with ingesting(twin) as older, ingesting(twin) as newer:
+    with (
+        FaultProxy(plan.broker) as far,
+        ingesting(twin) as older,
+        ExitStack() as stack,
+    ):
+        far.delay(100)  # So that the newer takes a while from its CONNECT to its SUBACK.
+        newer = stack.enter_context(ingesting(dataclasses.replace(twin, broker=far.address)))
         with pytest.raises(RigError, match="its own --client-id"):
             wait_until(lambda: not older.figures())
         assert newer.figures().disconnects == 1
@@ -221,12 +226,23 @@ def test_the_command_shows_figures_and_stops_in_good_order(plan, publish):
             process.send_signal(signal.SIGTERM)
         assert process.stdout.read().endswith(b"stored 1, duplicates 0, malformed 1\n")
     assert process.returncode == 0
-    assert " ".join(first.split()) == "received/s 0 done/s 0 backlog 0 p99 lag - ms"
+    assert " ".join(first.split()) == "received/s 0 done/s 0 backlog 0 + ? in broker p99 lag - ms"
 
 
 def test_the_command_prints_json_lines(mqrig, plan):
     run = mqrig("ingest", "--broker", plan.broker, "--clean-session", "--json", "--duration-s", 0)
-    assert json.loads(run.out)["totals"]["stored"] == 0
+    assert (run.json()["totals"]["stored"], run.json()["backlog_includes_broker"]) == (0, False)
+    assert "`mqrig fleet` come here only if it has --prefix devices" in run.err
+
+
+def test_a_reading_without_a_time_claims_no_lag(plan, publish):
+    with ingesting(plan) as pipeline:
+        publish(reading(0, ts=None))
+        wait_until(lambda: pipeline.totals.done)
+        assert pipeline.figures().lag_p99_ms is None
+        publish(reading(1, ts=int(time.time() - 3600) * 1000))
+        wait_until(lambda: pipeline.totals.done == 2)
+        assert pipeline.figures().lag_p99_ms >= 3_600_000
 
 
 @pytest.mark.parametrize(

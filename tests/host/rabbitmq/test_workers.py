@@ -66,7 +66,8 @@ def test_holds_its_prefetch_and_acknowledges_only_after_the_commit(
         publish_readings(rabbitmq.address, prefix, range(50))
         wait_until(lambda: source.broker_backlog == 40)
         assert pipeline.totals.received == 10
-        assert pipeline.figures().backlog == 50
+        figures = pipeline.figures()
+        assert (figures.backlog, figures.backlog_includes_broker) == (50, True)
         store.released.set()
         wait_until(lambda: pipeline.totals.stored == 50)
 
