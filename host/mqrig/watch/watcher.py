@@ -16,6 +16,7 @@ from mqrig.watch.node import ECHO_TIMEOUT_S, Node
 MAX_NODES = 20_000
 _QUIET_S = 0.05
 _RETRY_S = 0.5
+_CLOSE_S = 2
 _PROOF_ATTEMPTS = 3
 _CUT_SHORT = "the broker's queue overflowed; raise Mosquitto's max_queued_messages"
 _PROBES = ("probe/in/echo", "probe/out/echo")
@@ -34,6 +35,7 @@ class Watcher:
         self._nodes: dict[str, Node] = {}
         self._sent_s: dict[str, float] = {}
         self._lock = threading.Lock()
+        self._keeper = threading.Thread(target=self._stay_connected, daemon=True)
         self._closing = threading.Event()
         self._lacking: str | None = None
         self._full = False
@@ -47,12 +49,12 @@ class Watcher:
         features.check_topic(self._prefix)
         self._lacking = features.lacks(Feature.RETAINED_WILDCARDS)
         self._connect()
-        threading.Thread(target=self._stay_connected, name="mqrig-watch", daemon=True).start()
+        self._keeper.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
-        self._client.close()
+        self._keeper.join(_CLOSE_S)  # Ctrl-C need not wait for a broker that does not answer.
 
     @property
     def connected(self) -> bool:
@@ -110,7 +112,7 @@ class Watcher:
                 self._was_cut_off = True
                 with suppress(RigError):
                     self._connect()
-        self._client.close()  # One that was being made while we closed.
+        self._client.close()
 
     def _connect(self) -> None:
         with ExitStack() as on_failure:
