@@ -69,7 +69,8 @@ def test_the_command_sends_what_was_asked_and_leaves_nothing(mqrig, mosquitto):
         result = json.loads(Path("run.json").read_text())
         messages = [inbox.wait() for _ in range(result["sent"])]
     assert run.code == 0
-    assert result["sent"] == result["acknowledged"] == 50 or result["fell_short"]
+    assert result["sent"] == result["acknowledged"] <= 50
+    assert result["fell_short"] == (result["sent"] < 49)  # 98% is enough.
     assert result["connect_s"] >= 0.3
     assert f"{result['reached_per_s']:.0f} msg/s reached, of 100 asked" in run.out
     assert result["prefix"] != "devices"

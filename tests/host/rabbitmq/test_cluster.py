@@ -78,9 +78,8 @@ def test_no_acknowledged_reading_is_lost_with_the_leader_and_a_worker(
         on_leader = start_worker(0)
         doomed = start_worker(1, "--work-ms", "60000", "--window", "50")
         leader = cluster.nodes[0]
-        assert roles(leader) == {node.name: "follower" for node in cluster.nodes} | {
-            leader.name: "leader"
-        }
+        expected = {node.name: "follower" for node in cluster.nodes} | {leader.name: "leader"}
+        wait_until(lambda: roles(leader) == expected)  # A follower may still be starting.
         with publishing(cluster.address_for("mqtt", node=2)) as acknowledged:
             wait_until(lambda: totals(doomed)["received"] == 50 and len(stored()) > 200)
             leader.kill()

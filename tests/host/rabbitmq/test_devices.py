@@ -1,5 +1,6 @@
 """Whole rigs, each on a private RabbitMQ that it starts itself."""
 
+import glob
 import json
 import os
 import shutil
@@ -66,7 +67,7 @@ def test_runs_without_root_and_dies_with_a_killed_rig(rigs):
     rig = rigs["no root"]
     home = rig.stdout.readline().decode().strip()
     started = _descendants(rig.pid) | _with_home(home)
-    names = {Path(f"/proc/{pid}/comm").read_text().strip() for pid in started}
+    names = {_read(f"/proc/{pid}/comm").strip() for pid in started}
     rig.kill()
     assert {"beam.smp", "epmd"} <= names
     wait_until(lambda: not any(map(_alive, started)))
@@ -90,26 +91,26 @@ def test_the_device_tests_pass(rigs, folder):
 def _descendants(pid):
     children = {
         int(child)
-        for file in Path(f"/proc/{pid}/task").glob("*/children")
-        for child in file.read_text().split()
+        for file in glob.glob(f"/proc/{pid}/task/*/children")
+        for child in _read(file).split()
     }
     return children.union(*map(_descendants, children))
 
 
 def _with_home(folder):
     """A daemon leaves its parent, but keeps the HOME that we gave the node."""
-    found = set()
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        try:
-            if f"HOME={folder}\0".encode() in Path(f"/proc/{pid}/environ").read_bytes():
-                found.add(int(pid))
-        except OSError:
-            continue
-    return found
+    pids = filter(str.isdecimal, os.listdir("/proc"))
+    return {int(pid) for pid in pids if f"HOME={folder}\0" in _read(f"/proc/{pid}/environ")}
 
 
 def _alive(pid):
+    status = _read(f"/proc/{pid}/status")
+    return bool(status) and "State:\tZ" not in status
+
+
+def _read(proc_file):
+    """Empty once the process is gone: a node runs short-lived children, such as `df`."""
     try:
-        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+        return Path(proc_file).read_text(errors="replace")
     except OSError:
-        return False
+        return ""

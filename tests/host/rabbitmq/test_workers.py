@@ -64,8 +64,7 @@ def test_holds_its_prefetch_and_acknowledges_only_after_the_commit(
     source = AmqpSource(plan.broker, topic_filter=plan.topic_filter, prefetch=10)
     with HeldStore(tmp_path / "held.db") as store, Pipeline(source, store) as pipeline:
         publish_readings(rabbitmq.address, prefix, range(50))
-        wait_until(lambda: source.broker_backlog == 40)
-        assert pipeline.totals.received == 10
+        wait_until(lambda: (source.broker_backlog, pipeline.totals.received) == (40, 10))
         figures = pipeline.figures()
         assert (figures.backlog, figures.backlog_includes_broker) == (50, True)
         store.released.set()
