@@ -118,6 +118,14 @@ def paho_client(
     return client
 
 
+def end_paho(client: paho.Client) -> None:
+    """Disconnect, and wait for its thread."""
+    client.disconnect()
+    # A thread that ends just now clears the attribute through which paho is about to join it.
+    with suppress(AttributeError):
+        client.loop_stop()
+
+
 def set_nodelay(sock: Any) -> None:
     _set_tcp_option(sock, socket.TCP_NODELAY, True)
 
@@ -209,8 +217,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._paho.disconnect()
-        self._paho.loop_stop()
+        end_paho(self._paho)
 
     @property
     def connected(self) -> bool:

@@ -3,7 +3,9 @@
 import dataclasses
 import os
 import socket
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from cryptography.hazmat.primitives import serialization
@@ -52,6 +54,16 @@ def test_messages_sent_together_arrive_in_one_piece_however_slow_the_sender(serv
         client.send_together("pair", [b"first", b"second"])
         client.publish("pair", b"flushed")
     assert any(b"first" in piece and b"second" in piece for piece in pieces)
+
+
+def test_closing_survives_a_thread_that_ends_as_it_is_joined(server, monkeypatch):
+    with Client(server.address) as client:
+        thread, current = client._paho._thread, threading.current_thread
+        late = SimpleNamespace(**vars(threading))
+        late.current_thread = lambda: (current() is thread or thread.join(), current())[1]
+        monkeypatch.setattr("paho.mqtt.client.threading", late)
+        monkeypatch.setattr(client._paho, "on_disconnect", lambda *_: time.sleep(0.1))
+    assert not thread.is_alive()
 
 
 def test_der_files_work_like_pem(server, tmp_path):

@@ -16,7 +16,7 @@ import paho.mqtt.client as paho
 
 from mqrig import processes
 from mqrig.address import BrokerAddress
-from mqrig.client import TIMEOUT_S, explain_connect_error, paho_client
+from mqrig.client import TIMEOUT_S, end_paho, explain_connect_error, paho_client
 from mqrig.errors import RigError, UsageError
 from mqrig.fanin.consumer import marker_topic
 from mqrig.fanin.counters import BrokerCounters, Counts
@@ -89,8 +89,7 @@ def await_subscriber(
     except OSError as error:
         raise explain_connect_error(address, error) from None
     finally:
-        client.disconnect()
-        client.loop_stop()
+        end_paho(client)
 
 
 class Outsider:
