@@ -14,7 +14,7 @@ from typer import Option
 from mqrig.cli.options import BrokerUrl, Config
 from mqrig.cli.output import err, out
 from mqrig.cli.target import AsJson, Ca, Cert, Key, Prefix, resolve
-from mqrig.errors import RigError
+from mqrig.errors import CheckFailed, RigError
 from mqrig.watch import view
 from mqrig.watch.watcher import Watcher
 
@@ -76,7 +76,7 @@ def _once(watcher: Watcher, prefix: str, listen_s: float, as_json: bool) -> None
         _emit(watcher, rows, as_json, heading=True)
     err.print(view.summary(rows, prefix, watcher.incomplete), style="dim")
     if watcher.incomplete:
-        log.warning(_INCOMPLETE, watcher.incomplete)
+        raise CheckFailed(_INCOMPLETE % watcher.incomplete)
 
 
 def _live(watcher: Watcher, prefix: str) -> None:

@@ -166,7 +166,7 @@ def retain_nodes(address, count, payloads):
 def test_a_table_is_whole_or_says_that_it_is_not(mqrig, cramped, count, names, complete):
     retain_nodes(cramped.address, count, {"status": "offline"} | dict.fromkeys(names, "1"))
     run = mqrig("watch", "--broker", cramped.address_for("ws"), "--once", "--json", "--listen-s", 0)
-    assert run.json()["complete"] == complete
+    assert (run.json()["complete"], run.code) == (complete, 0 if complete else 1)
     assert ("At least" in run.err, "max_queued_messages" in run.err) == (not complete,) * 2
     if complete:
         shown = [(row["status"], row["values"]) for row in run.json()["nodes"]]
