@@ -13,7 +13,6 @@ class Gaps:
     def __init__(self) -> None:
         self.read_at = self._empty_at = ticks_us()
         self.last_us = self.longest_us = 0
-        self.open_us = 0  # The last gap, if its read left more in the socket.
         self.last_task = self.longest_task = self._holder = "mqnode"
         self.recording: Recording | None = None
         self._held_us = self._holder_us = 0
@@ -30,12 +29,16 @@ class Gaps:
         """A wait that a packet would have ended is no gap."""
         self._empty_at = ticks_add(self._empty_at, ticks_diff(ticks_us(), since))
 
+    def open(self) -> tuple[int, str]:
+        """The gap that no read has ended yet: its length so far, and who has held the loop."""
+        gap_us = ticks_diff(ticks_us(), self._empty_at)
+        return gap_us, self._holder if 2 * self._held_us > gap_us else "mqnode"
+
     def read(self, emptied: bool) -> None:
         """The socket was just read. The gap ends if that left it empty."""
         self.read_at = now = ticks_us()
         self.last_us = gap_us = ticks_diff(now, self._empty_at)
         self.last_task = task = self._holder if 2 * self._held_us > gap_us else "mqnode"
-        self.open_us = 0 if emptied else gap_us
         if emptied:
             self._empty_at = now
             self._held_us = self._holder_us = 0

@@ -64,15 +64,14 @@ class Probes:
         words = "".join(chr(byte) for byte in payload[:80] if 32 <= byte < 127)
         action, _, token = words.partition(" ")
         if action == "start":
-            node.gaps.recording = Recording(token, node.schedule.skipped, node.gaps.open_us)
+            node.gaps.recording = Recording(token, node.schedule.skipped, node.gaps.open()[0])
         recording = node.gaps.recording
         if not recording or recording.token != token:
             return {"token": token, "error": "no such recording"}
         if self._expiry:
             self._expiry.cancel()
         if action == "stop":
-            if node.gaps.open_us:  # Or its time would count as time spent listening.
-                recording.add_gap(node.gaps.open_us, node.gaps.last_task)
+            recording.add_gap(*node.gaps.open())  # Or it would count as time spent listening.
             self._forget()
         else:
             self._expiry = node.after(_RECORDING_MS, self._forget)
