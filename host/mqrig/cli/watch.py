@@ -73,7 +73,7 @@ def _once(watcher: Watcher, prefix: str, listen_s: float, as_json: bool) -> None
     if out.is_terminal and not as_json:
         out.print(view.table(rows, time.time(), out.width, wrap=True))
     else:
-        _emit(watcher, rows, as_json, heading=True)
+        _emit(rows, not watcher.incomplete, as_json, heading=True)
     err.print(view.summary(rows, prefix, watcher.incomplete), style="dim")
     if watcher.incomplete:
         raise CheckFailed(_INCOMPLETE % watcher.incomplete)
@@ -102,12 +102,16 @@ def _live(watcher: Watcher, prefix: str) -> None:
 def _stream(watcher: Watcher, as_json: bool) -> None:
     shown: dict[str, view.Row] = {}
     connected, incomplete = True, None
-    _emit(watcher, [], as_json, heading=True)
+    complete: bool | None = None
+    if not as_json:
+        _emit([], True, as_json, heading=True)
     while True:
         watcher.resolve_doubts()
+        was_complete, complete = complete, watcher.connected and not watcher.incomplete
         rows = watcher.snapshot()
-        if changed := [row for row in rows if shown.get(row["id"]) != row]:
-            _emit(watcher, changed, as_json, heading=False)
+        changed = [row for row in rows if shown.get(row["id"]) != row]
+        if changed or (as_json and complete != was_complete):
+            _emit(changed, complete, as_json, heading=False)
         shown = {row["id"]: row for row in rows}
         if connected != watcher.connected:
             connected = not connected
@@ -117,10 +121,8 @@ def _stream(watcher: Watcher, as_json: bool) -> None:
         time.sleep(_TICK_S)
 
 
-def _emit(watcher: Watcher, rows: list[view.Row], as_json: bool, heading: bool) -> None:
+def _emit(rows: list[view.Row], complete: bool, as_json: bool, heading: bool) -> None:
     if as_json:
-        print(
-            json.dumps({"format": 1, "complete": not watcher.incomplete, "nodes": rows}), flush=True
-        )
+        print(json.dumps({"format": 1, "complete": complete, "nodes": rows}), flush=True)
     else:
         print("\n".join(view.lines(rows, time.time(), heading)), flush=True)

@@ -125,7 +125,8 @@ class Watcher:
                 await_burst(client, _QUIET_S)
             proofs = [self._follow(client, f"{self._prefix}/+/{name}") for name in _RETAINED]
             on_failure.pop_all()
-        self._client, self._whole = client, all(proofs)
+        self._whole = all(proofs)  # First, since the new client makes `connected` true.
+        self._client = client
 
     def _follow(self, client: Client, topic_filter: str) -> bool:
         """Subscribe. True if all that is retained there has come, by a listing's proof."""

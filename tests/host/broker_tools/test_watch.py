@@ -1,9 +1,12 @@
 import json
+import subprocess
+import sys
 import time
 
 import pytest
 from rich.console import Console
 
+from mqrig import processes
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.brokers.proxy import FaultProxy
 from mqrig.client import Client
@@ -186,6 +189,22 @@ def test_the_table_is_proven_again_after_our_own_outage(cramped):
         assert "overflowed" in wait_until(lambda: watching.connected and watching.incomplete)
 
 
+def test_the_json_stream_says_when_it_stops_being_complete(cramped):
+    retain_nodes(cramped.address, 1, {"status": "offline"})
+    with FaultProxy(cramped.address_for("ws")) as proxy:
+        command = [sys.executable, "-m", "mqrig", "watch", "--json", "--broker"]
+        with processes.spawn([*command, str(proxy.address)], stdout=subprocess.PIPE) as watch:
+            try:
+                first = json.loads(watch.stdout.readline())
+                proxy.refuse()
+                proxy.reset()
+                second = json.loads(watch.stdout.readline())
+            finally:
+                watch.terminate()
+    assert (first["complete"], len(first["nodes"])) == (True, 1)
+    assert (second["complete"], second["nodes"]) == (False, [])
+
+
 def test_a_table_past_its_own_limit_says_so(mosquitto, client, site, monkeypatch):
     monkeypatch.setattr(watcher, "MAX_NODES", 1)
     for name in "ab":
@@ -197,3 +216,4 @@ def test_a_table_past_its_own_limit_says_so(mosquitto, client, site, monkeypatch
 def test_rabbitmq_is_named_as_the_reason_for_an_empty_table(mqrig, rabbitmq, site):
     run = mqrig("watch", "--broker", rabbitmq.address, "--prefix", site, "--once", "--listen-s", 0)
     assert "is RabbitMQ: it sends no retained messages" in run.err
+    assert run.code == 1
