@@ -35,9 +35,9 @@ class Backoff:
         closed_by_broker = explain.closed_by_peer(error)
         # Ask before closing, which frees what the connection held.
         starved = explain.out_of_memory(error)
-        too_large = isinstance(error, MemoryError) and bool(
-            link.session and link.session.inflight and link.session.last_bytes > _LARGE_BYTES
-        )
+        session, too_large = link.session, False
+        if session and session.inflight and isinstance(error, MemoryError):
+            session.starved = too_large = session.last_bytes > _LARGE_BYTES
         link.close("waiting", closed_by_broker or too_large)
         cause = explain.link_failure(
             phase, MemoryError() if starved else error, self._broker["tls"]

@@ -71,13 +71,13 @@ class Reporter:
         if not session.has_room(1, _RESERVED_SLOTS):
             return False
         name = self.due.pop(0)
-        payload = self.status if name == "status" else self._encode(name).encode()
+        payload = self.status if name == "status" else self.encode(name).encode()
         if payload:
             retain = name not in ("health", "log")
             session.publish((self._base + name).encode(), payload, 1, retain)
         return True
 
-    def _encode(self, name: str) -> str:
+    def encode(self, name: str) -> str:
         if name in self.states:
             up_ms, value = self.states[name]
             return '{"ts": %s, "value": %s}' % (to_json(self._clock.at(up_ms)), value)

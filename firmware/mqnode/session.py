@@ -38,6 +38,7 @@ class Session:
     ) -> None:
         self.transport = transport
         self.accepted = self.closed = self.unread = False
+        self.starved = False  # Ended for want of memory, with a large message in flight.
         self.oversize = self.last_bytes = 0
         self.last_topic = b""
         self.cautious = 0  # This many messages are still to go one at a time.

@@ -1,6 +1,8 @@
 """Finds a message that the broker answers by hanging up, which would otherwise go on for ever.
 
-Brokers do that for a packet over their size limit, and some for a forbidden topic.
+Brokers do that for a packet over their size limit, and some for a forbidden topic. A reading or
+state is dropped only for its size, which is tried out with a `health` report padded to match.
+What is known outlasts deep sleep, and is forgotten after a connection that went well.
 """
 
 from binascii import crc32
@@ -11,51 +13,82 @@ from mqnode import carry, log
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from mqnode.node import Node
     from mqnode.session import Receipt, Session
 
 _CAUTIOUS_MESSAGES = const(100)
 _STRIKES = const(4)
-# No broker refuses a smaller packet for its size, and the node's own topics are not forbidden.
+_FAILED_TRIALS = const(2)
+_MAX_TOPICS = const(8)
+# No broker refuses a smaller packet for its size.
 _SMALL_BYTES = const(512)
 
 
 class Suspects:
     def __init__(self, node: "Node") -> None:
         self._node = node
-        self._message: object = None
+        self._case: dict[str, Any] = carry.get("suspects") or {}
+        self._last_hashes: dict[str, int] = {}
+
+    def connected(self, session: "Session") -> None:
+        if "trial" in self._case:
+            topic = self._node.topic("health").encode()
+            report = self._node.reporter.encode("health").encode()
+            padding = b" " * (self._case["trial"][0] - len(topic) - len(report))
+            session.publish(topic, report + padding, 1, False, (self._size_passed, self))
 
     def hung_up(self, session: "Session") -> None:
         """The next connection starts with one message at a time, so that the culprit shows."""
         self._node.link.cautious = _CAUTIOUS_MESSAGES
-        if len(session.inflight) != 1 or not session.cautious:
-            carry.put("suspect", None)
-            return
-        (receipt,) = session.inflight.values()
-        message = receipt and receipt[1]
-        # A reading keeps its index over a sleep. The rest is made anew at each wake, so there
-        # the topic must tell, and its strikes stand even after a drop.
-        index = message if isinstance(message, int) else None
-        name = [crc32(session.last_topic), index]
-        last_name, strikes = carry.get("suspect") or (None, 0)
-        strikes = strikes + 1 if name == last_name and self._message in (None, message) else 1
-        self._message = message
-        if strikes >= _STRIKES and self._give_up(session, receipt) and index is not None:
-            strikes = 0
-        carry.put("suspect", [name, strikes])
+        if not session.cautious:
+            self._case = {}
+        elif len(session.inflight) == 1:
+            (receipt,) = session.inflight.values()
+            if self._is_guilty(session, receipt and receipt[1]):
+                self._drop(session, receipt)
+        carry.put("suspects", self._case)
 
-    def _give_up(self, session: "Session", receipt: "Receipt | None") -> bool:
-        node, topic = self._node, session.last_topic.decode()
-        is_publish = receipt and isinstance(receipt[1], tuple)
-        if not is_publish and session.last_bytes < _SMALL_BYTES:
+    def _size_passed(self, _trial: object) -> None:
+        del self._case["trial"]
+        carry.put("suspects", self._case)
+
+    def _is_guilty(self, session: "Session", message: object) -> bool:
+        case, size = self._case, len(session.last_topic) + session.last_bytes
+        if message is self:
+            case["trial"][1] += 1
+            if case["trial"][1] >= _FAILED_TRIALS:
+                case["too_large"] = case.pop("trial")[0]
             return False
+        if isinstance(message, tuple) or session.starved:  # An app's publish, or no memory.
+            return self._strike(str(crc32(session.last_topic)), hash(message)) >= _STRIKES
+        if size >= case.get("too_large", size + 1):
+            return True
+        if session.last_bytes >= _SMALL_BYTES:
+            case["trial"] = [size, 0]
+        return False
+
+    def _strike(self, name: str, message_hash: int) -> int:
+        """By topic, since an app that sleeps makes its messages anew at each wake."""
+        strikes: dict[str, int] = self._case.setdefault("strikes", {})
+        if name not in strikes and len(strikes) >= _MAX_TOPICS:
+            strikes.clear()
+            self._last_hashes.clear()
+        same = self._last_hashes.get(name, message_hash) == message_hash
+        self._last_hashes[name] = message_hash
+        strikes[name] = strikes.get(name, 0) + 1 if same else 1
+        return strikes[name]
+
+    def _drop(self, session: "Session", receipt: "Receipt | None") -> None:
+        node, topic = self._node, session.last_topic.decode()
         if receipt:
             receipt[0](receipt[1])
         elif not node.reporter.states.pop(topic[len(node.router.base) :], None):
-            return False  # `info` or `log`, of which nothing is kept to send again.
+            return  # `info` or `log`, of which nothing is kept to send again.
         node.outbox.dropped += 1
+        node.link.failures -= 1  # Progress, so a stop or sleep tries once more.
         log.warn(
             "dropped %d bytes to %s, which end every connection: too large, or a forbidden topic?"
             % (session.last_bytes, topic)
         )
-        return True

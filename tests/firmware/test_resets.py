@@ -101,8 +101,12 @@ def test_a_stay_awake_request_holds_until_it_expires(field):
         "if first: node.telemetry('x' * 3000)",
         "node.publish('large', node.boot * 200, 1)",
         "node.state('large', node.boot * 200)",
+        "node.telemetry('x' * 3000)",
+        "node.state('a', 'x' * 3000); node.state('b', 'x' * 2500)",
+        "node.state('a', 'x' * 3000); node.publish('b', 'x' * 3000, 1)",
+        "node.publish('a', 'x' * 3000, 1); node.publish('b', 'x' * 3000, 1)",
     ],
-    ids=["one reading", "a publish at every wake", "a state at every wake"],
+    ids=["once", "publish", "state", "reading", "two states", "state and publish", "two publishes"],
 )
 def test_a_sleeping_node_gets_past_what_the_broker_hangs_up_at(too_large, tmp_path):
     app = f"""

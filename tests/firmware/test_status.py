@@ -283,14 +283,26 @@ def test_discovery_that_is_too_large_for_the_broker_does_not_stop_the_readings(t
         assert field.wait("telemetry")[0]["data"] == 1
 
 
-def test_connections_that_die_at_once_cost_no_reading(field):
+@pytest.mark.parametrize(
+    "app",
+    [
+        "node.telemetry(1)\nnode.run()",
+        "node.telemetry('x' * 3000)\nnode.run()",
+        "node.telemetry('x' * 3000)\nnode.sleep(50)",
+    ],
+    ids=["small", "large", "large, and sleeping"],
+)
+def test_connections_that_die_at_once_cost_no_reading(field, app):
     def hang_up_at_a_reading(direction, data, _time_s):
         if direction == "to_broker" and b"/telemetry" in data:
             for board in list(field.proxy._boards):
                 board.reset()
 
     field.proxy.tap = hang_up_at_a_reading
-    field.start("node.telemetry(1)\nnode.run()", broker={"retry_max_ms": 50})
+    field.start(app, broker={"retry_max_ms": 50})
     field.until(lambda: len(field.proxy.connections) > 12)
     field.proxy.tap = None
-    assert field.wait("telemetry")[0]["seq"] == 0
+    first_boot = field.json("info")[0]["boot"]
+    reading = field.wait("telemetry")[0]
+    assert (reading["boot"], reading["seq"]) == (first_boot, 0)
+    assert "dropped" not in field.log.text()

@@ -119,9 +119,19 @@ def test_discovery_does_not_pile_up_over_connections_that_deliver_nothing():
 
 def test_hang_ups_at_a_long_info_count_as_no_loss():
     node, session = new_node(), Session()
-    session.cautious, session.inflight = 1, {1: None}
-    session.last_topic, session.last_bytes = b"devices/n/info", 700
+    session.cautious, session.starved, session.inflight = 1, True, {1: None}
+    session.last_topic, session.last_bytes = b"devices/n/info", 2700
     suspects = Suspects(node)
     for _ in range(10):
         suspects.hung_up(session)
     assert node.outbox.dropped == 0
+
+
+def test_a_reading_that_four_times_exhausts_the_memory_is_dropped():
+    node, session, dropped = new_node(), Session(), []
+    session.cautious, session.starved, session.inflight = 1, True, {1: (dropped.append, 7)}
+    session.last_topic, session.last_bytes = b"devices/n/telemetry", 5000
+    suspects = Suspects(node)
+    for expected in ([], [], [], [7]):
+        suspects.hung_up(session)
+        assert dropped == expected
