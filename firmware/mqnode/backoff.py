@@ -54,9 +54,10 @@ class Backoff:
             self._note_shortage()
 
     def recovered(self) -> None:
-        """Sending a backlog is when memory is shortest, so let go of the words for failures."""
-        if sys.modules.pop("mqnode.explain", None):
-            delattr(sys.modules["mqnode"], "explain")
+        """Sending a backlog is when memory is shortest, so let go of the code for failures."""
+        for name in ("explain", "suspects"):
+            if sys.modules.pop("mqnode." + name, None):
+                delattr(sys.modules["mqnode"], name)
 
     def _note_shortage(self) -> None:
         self._shortages += 1

@@ -70,7 +70,6 @@ class Node:
         self.stop_hooks: list[Callable[[], object]] = []
         self._connect_hooks: list[Callable[[], object]] = []
         self._probes: Any = None
-        self._suspects: Suspects | None = None
         self._crash = carry.get("crash")
         self.link.cautious = carry.get("cautious") or 0
         if carry.get("quiet_wakes") and machine.reset_cause() == machine.DEEPSLEEP_RESET:
@@ -197,21 +196,20 @@ class Node:
     def _link_changed(self, hung_up: "Session | None") -> None:
         if self.online:
             self.reporter.connected()
-            if self.link.session and self.link.session.cautious:
-                self._load_suspects().connected(self.link.session)
+            if self.link.session and "trial" in (carry.get("suspects") or ()):
+                self._suspects().try_size(self.link.session)
             for hook in self._connect_hooks:
                 self.loop.call(hook, ())
             return
         if hung_up and uptime_ms() - self.link.online_ms < _SOON_MS:
-            self._load_suspects().hung_up(hung_up)
+            self._suspects().hung_up(hung_up)
         self.outbox.rewind()
         self.queue.rewind()
 
-    def _load_suspects(self) -> "Suspects":
+    def _suspects(self) -> "Suspects":
         from mqnode.suspects import Suspects
 
-        self._suspects = self._suspects or Suspects(self)
-        return self._suspects
+        return Suspects(self)
 
     def _builtin(self, name: str, payload: bytes, qos: int) -> None:
         if name == "status":

@@ -30,14 +30,12 @@ class Suspects:
     def __init__(self, node: "Node") -> None:
         self._node = node
         self._case: dict[str, Any] = carry.get("suspects") or {}
-        self._last_hashes: dict[str, int] = {}
 
-    def connected(self, session: "Session") -> None:
-        if "trial" in self._case:
-            topic = self._node.topic("health").encode()
-            report = self._node.reporter.encode("health").encode()
-            padding = b" " * (self._case["trial"][0] - len(topic) - len(report))
-            session.publish(topic, report + padding, 1, False, (self._size_passed, self))
+    def try_size(self, session: "Session") -> None:
+        topic = self._node.topic("health").encode()
+        report = self._node.reporter.encode("health").encode()
+        padding = b" " * (self._case["trial"][0] - len(topic) - len(report))
+        session.publish(topic, report + padding, 1, False, (self._size_passed, "trial"))
 
     def hung_up(self, session: "Session") -> None:
         """The next connection starts with one message at a time, so that the culprit shows."""
@@ -56,7 +54,7 @@ class Suspects:
 
     def _is_guilty(self, session: "Session", message: object) -> bool:
         case, size = self._case, len(session.last_topic) + session.last_bytes
-        if message is self:
+        if message == "trial":
             case["trial"][1] += 1
             if case["trial"][1] >= _FAILED_TRIALS:
                 case["too_large"] = case.pop("trial")[0]
@@ -71,14 +69,13 @@ class Suspects:
 
     def _strike(self, name: str, message_hash: int) -> int:
         """By topic, since an app that sleeps makes its messages anew at each wake."""
-        strikes: dict[str, int] = self._case.setdefault("strikes", {})
+        strikes: dict[str, tuple[int, str, int]] = self._case.setdefault("strikes", {})
         if name not in strikes and len(strikes) >= _MAX_TOPICS:
             strikes.clear()
-            self._last_hashes.clear()
-        same = self._last_hashes.get(name, message_hash) == message_hash
-        self._last_hashes[name] = message_hash
-        strikes[name] = strikes.get(name, 0) + 1 if same else 1
-        return strikes[name]
+        count, boot, last_hash = strikes.get(name, (0, "", 0))
+        count = 1 if boot == self._node.boot and last_hash != message_hash else count + 1
+        strikes[name] = (count, self._node.boot, message_hash)
+        return count
 
     def _drop(self, session: "Session", receipt: "Receipt | None") -> None:
         node, topic = self._node, session.last_topic.decode()
