@@ -30,6 +30,8 @@ _PING_MS_PER_KEEPALIVE_S = const(600)
 _MAX_PINGS_WITHOUT_PUBACK = const(3)
 # lwIP keeps 1.6 kB for each unacknowledged write, also after a close. TLS leaves room for few.
 _WRITES_PER_PUBACK = const(3)
+# A batch needs two blocks of its size, and what TLS leaves of the heap is in small pieces.
+_FRUGAL_BATCH_BYTES = const(460)
 
 
 class Session:
@@ -90,7 +92,8 @@ class Session:
     def has_room(self, qos: int, reserve: int = 0) -> bool:
         one_at_a_time = self.cautious or (self._writes >= _WRITES_PER_PUBACK and not reserve)
         window = 1 if one_at_a_time else self._broker["max_inflight"] + reserve
-        return self._codec.pending < _SEGMENT_BYTES and (not qos or len(self.inflight) < window)
+        batch_bytes = _FRUGAL_BATCH_BYTES if self._frugal else _SEGMENT_BYTES
+        return self._codec.pending < batch_bytes and (not qos or len(self.inflight) < window)
 
     def flush(self) -> bool:
         """Write whole packets, as many as there are in one go. True if nothing is left."""

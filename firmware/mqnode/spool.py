@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _ENDING = ".v1"
 _SEGMENT_BYTES = const(16000)  # Just under four littlefs blocks.
 _BATCH_BYTES = const(1536)
-_READ_BYTES = const(1024)
+_READ_BYTES = const(512)
 
 
 class Spool:

@@ -88,6 +88,15 @@ def test_where_ram_is_short_a_stalled_link_gets_few_writes_and_then_one_full_one
     assert len(session.inflight) == 16
 
 
+def test_where_ram_is_short_a_backlog_goes_in_small_batches():
+    session, wire = open_session()
+    session._frugal = True
+    while session.has_room(1):
+        session.publish(b"t", bytes(150), 1, False)
+    session.flush()
+    assert 300 < len(wire.writes[0]) < 640
+
+
 def test_silence_is_noticed_within_one_and_a_half_keep_alives_also_while_publishing():
     session, _ = open_session()
     for tenths in range(1, 450):  # noqa: B007
