@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from mqnode.node import Node
     from mqnode.sendqueue import Message
+    from mqnode.session import Session
 
 _TICK_MS = const(100)
 _CONNECTING_WAIT_MS = const(2)
@@ -160,7 +161,8 @@ class Loop:
         assert session
         for _ in range(_SENDS_PER_PASS):
             if not (
-                (node.reporter.due and node.reporter.send_next(session))
+                (session.readings_first and self._send_reading_early(session))
+                or (node.reporter.due and node.reporter.send_next(session))
                 or (node.queue.waiting and node.queue.send_next(session))
                 or node.outbox.send_next(session)
             ):
@@ -168,3 +170,9 @@ class Loop:
                 if not (session.flush() and was_full):
                     return False
         return session.flush()
+
+    def _send_reading_early(self, session: "Session") -> bool:
+        """Ahead of the state or publish at which the broker last hung up."""
+        if not session.cautious or "status" in self._node.reporter.due:
+            return False
+        return self._node.outbox.send_next(session)

@@ -196,8 +196,11 @@ class Node:
     def _link_changed(self, hung_up: "Session | None") -> None:
         if self.online:
             self.reporter.connected()
-            if self.link.session and "trial" in (carry.get("suspects") or ()):
-                self._suspects().try_size(self.link.session)
+            session, case = self.link.session, carry.get("suspects")
+            if session and session.cautious and case:
+                session.readings_first = case.get("readings_first")
+                if "trial" in case:
+                    self._suspects().try_size(session)
             for hook in self._connect_hooks:
                 self.loop.call(hook, ())
             return

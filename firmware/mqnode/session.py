@@ -44,6 +44,8 @@ class Session:
         self.oversize = self.last_bytes = 0
         self.last_topic = b""
         self.cautious = 0  # This many messages are still to go one at a time.
+        self.passed: dict[bytes, int] = {}  # Of those: the largest payload taken on each topic.
+        self.readings_first = False
         self.inflight: dict[int, Receipt | None] = {}
         self.subscribing: dict[int, str] = {}
         self._broker = broker
@@ -164,7 +166,7 @@ class Session:
             self._published(packet)
         elif kind == PUBACK:
             self._pings_without_puback = self._writes = 0
-            self.cautious = self.cautious and self.cautious - 1
+            self.cautious = self.cautious and self._note_passed()
             receipt = self.inflight.pop(packet[2] << 8 | packet[3], None)
             if receipt:
                 receipt[0](receipt[1])
@@ -184,6 +186,11 @@ class Session:
         if topic != self._topic:  # Making a str searches all of MicroPython's interned ones.
             self._topic, self._topic_text = topic, topic.decode()
         self._deliver(self._topic_text, payload, packet[0] & 1 == 1, packet[0] >> 1 & 1)
+
+    def _note_passed(self) -> int:
+        """Returns how many are still to go one at a time."""
+        self.passed[self.last_topic] = max(self.last_bytes, self.passed.get(self.last_topic, 0))
+        return self.cautious - 1
 
     def _suback(self, packet: bytes) -> None:
         topic_filter = self.subscribing.pop(packet[2] << 8 | packet[3], None)

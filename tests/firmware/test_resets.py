@@ -120,8 +120,8 @@ def test_a_sleeping_node_gets_past_what_the_broker_hangs_up_at(too_large, tmp_pa
         Field(broker, tmp_path) as field,
     ):
         readings = field.start(app, time={"server": ""}).wait("telemetry", 4)
+        field.log.wait_for("which end every connection")
     assert [reading["data"] for reading in readings[:4]] == ["first", "later", "later", "later"]
-    assert "which end every connection" in field.log.text()
 
 
 def boots(field):

@@ -265,7 +265,45 @@ def test_only_the_message_that_the_broker_hangs_up_at_is_dropped(call, tmp_path)
     ):
         field.start(app, time={"server": ""}).log.wait_for("dropped 3... bytes")
         field.until(lambda: {r["data"] for r in field.json("telemetry")} == {"before", "after"})
-        field.until(lambda: field.json("health")[-1]["dropped"] == 1)
+        field.until(lambda: [each["dropped"] for each in field.json("health")[-1:]] == [1])
+
+
+def hang_up_when(field, condition):
+    def tap(direction, data, _time_s):
+        if direction == "to_broker" and condition(data):
+            for board in list(field.proxy._boards):
+                board.reset()
+
+    field.proxy.tap = tap
+
+
+def test_a_link_that_often_dies_at_large_packets_costs_no_reading(field):
+    # Enough failures running to blame the size, were it not that this size also gets through.
+    dies = iter([True, False, True, True, True, True])
+    hang_up_when(field, lambda data: len(data) > 1000 and next(dies, False))
+    app = """
+        for number in range(6):
+            node.telemetry("x" * 1100)
+        node.run()
+    """
+    field.start(app, broker={"retry_max_ms": 50, "max_inflight": 1}, time={"server": ""})
+    field.until(lambda: {r["seq"] for r in field.json("telemetry")} == set(range(6)))
+    assert "dropped" not in field.log.text()
+
+
+@pytest.mark.parametrize(
+    "forbidden",
+    [
+        "node.state('secret', 1)",
+        "node.state('secret', 'x' * 600)",
+        "for number in range(9): node.publish('secret%d' % number, 'x', 1)",
+    ],
+    ids=["small state", "large state", "many topics"],
+)
+def test_a_forbidden_topic_does_not_stop_a_sleeping_nodes_readings(field, forbidden):
+    hang_up_when(field, lambda data: b"secret" in data)
+    field.start(f"{forbidden}\nnode.telemetry(1)\nnode.sleep(50)", time={"server": ""})
+    field.until(lambda: len({reading["boot"] for reading in field.json("telemetry")}) >= 3)
 
 
 def test_discovery_that_is_too_large_for_the_broker_does_not_stop_the_readings(tmp_path):
@@ -293,12 +331,7 @@ def test_discovery_that_is_too_large_for_the_broker_does_not_stop_the_readings(t
     ids=["small", "large", "large, and sleeping"],
 )
 def test_connections_that_die_at_once_cost_no_reading(field, app):
-    def hang_up_at_a_reading(direction, data, _time_s):
-        if direction == "to_broker" and b"/telemetry" in data:
-            for board in list(field.proxy._boards):
-                board.reset()
-
-    field.proxy.tap = hang_up_at_a_reading
+    hang_up_when(field, lambda data: b"/telemetry" in data)
     field.start(app, broker={"retry_max_ms": 50})
     field.until(lambda: len(field.proxy.connections) > 12)
     field.proxy.tap = None

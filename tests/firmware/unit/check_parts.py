@@ -3,9 +3,9 @@
 import sys
 
 import fakes
-from fakes import advance
+from fakes import advance, raises
 
-from mqnode import Node
+from mqnode import Node, carry
 from mqnode.homeassistant import HomeAssistant
 from mqnode.suspects import Suspects
 
@@ -49,7 +49,8 @@ from mqnode.thermometer import Thermometer  # noqa: E402
 
 
 class Session:
-    cautious = 0
+    def __init__(self):
+        self.cautious, self.starved, self.passed = 0, False, {}
 
 
 def new_node():
@@ -135,3 +136,10 @@ def test_a_reading_that_four_times_exhausts_the_memory_is_dropped():
     for expected in ([], [], [], [7]):
         suspects.hung_up(session)
         assert dropped == expected
+
+
+def test_a_size_trial_too_large_to_build_is_not_repeated():
+    node = new_node()
+    carry.put("suspects", {"trial": {"bytes": 1 << 29, "left": 2}})
+    assert raises(MemoryError, "", lambda: Suspects(node).try_size(Session()))
+    assert carry.get("suspects") == {}
