@@ -60,6 +60,11 @@ class RemoteNode:
         """Give this as `since` to look only at what arrives from now on."""
         return self._count
 
+    def mark_of(self, message: Message) -> int:
+        """The mark from which a recent message, and all that follows, is seen."""
+        with self._arrived:
+            return next((at for at, each in self._messages if each is message), 0)
+
     def seen(self, name: str, since: int = 0) -> list[Message]:
         topic = self.topic(name)
         with self._arrived:

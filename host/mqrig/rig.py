@@ -134,6 +134,8 @@ class Rig:
         reset_s = time.monotonic()
         if wait:
             online = self.wait_online(self.started_at, self._log_mark)
+            # The app before may have sent an `info` while this one was being installed.
+            self.started_at = max(self.started_at, self.node.mark_of(online))
             self.reset_to_online_ms = max(online.received_s - reset_s, 0) * 1000
 
     def wait_online(self, since: int, log_since: int, timeout_s: float | None = None) -> Message:

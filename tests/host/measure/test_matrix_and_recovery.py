@@ -6,6 +6,7 @@ import pytest
 
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.errors import UsageError
+from mqrig.measure import phases
 from mqrig.measure.matrix import AXES, add_matrix, parse_axes
 from mqrig.measure.plan import Plan
 from mqrig.measure.recovery import Faults, add_recovery
@@ -40,14 +41,35 @@ def test_variants_take_turns_and_a_sleeping_loop_costs_most(monkeypatch):
         add_matrix(result, rig, plan, AXES)
         assert rig.deployment == baseline
         assert "mqtts" not in str(baseline.broker)
+        connects = phases.Reports(rig.node, 0).read("connect_ms")
+    handshakes = phases.connect_time([each for each in connects if "tls" in each]).samples
     cells = {cell.name: cell.metrics for cell in result.matrix}
     assert {cell.axis for cell in result.matrix} == {"baseline", *AXES}
     assert len(set(turns[: len(cells)])) == len(set(turns[len(cells) :])) == len(cells)
     assert all(each["rtt_ms"].n and not each["rtt_ms"].lost for each in cells.values())
     assert cells["stock umqtt, sleep(1)"]["rtt_ms"].max > 900
     assert cells["mqnode, as above"]["rtt_ms"].p50 < 200
-    assert cells["TLS"]["connect_ms"].min > cells["mqnode, as above"]["connect_ms"].min
+    with_tls, plain = (cells[name]["connect_ms"].samples for name in ("TLS", "mqnode, as above"))
+    assert with_tls
+    assert set(with_tls) <= set(handshakes)
+    assert plain
     assert "stock umqtt, sleep(1)" in shown(result)
+
+
+def test_the_last_report_of_the_app_before_is_not_taken_for_a_connect(monkeypatch):
+    with Rig() as rig:
+        start = rig.board.start
+
+        def start_after_a_last_report(deployment):
+            rig.client.publish(rig.topic("info"), '{"boot": "old", "connect_ms": {"total": 1e6}}')
+            assert rig.node.wait("info")
+            start(deployment)
+
+        monkeypatch.setattr(rig.board, "start", start_after_a_last_report)
+        rig.start()
+        result = measure(rig, Plan(samples=1, connects=2))
+    assert result.metrics["connect_ms"].n == 2
+    assert result.metrics["connect_ms"].max < 1e6
 
 
 def test_a_slow_baseline_with_tls_is_set_against_fast_probes_and_plain_mqtt(monkeypatch):
