@@ -103,15 +103,14 @@ def _stream(watcher: Watcher, as_json: bool) -> None:
     shown: dict[str, view.Row] = {}
     connected, incomplete = True, None
     complete: bool | None = None
-    if not as_json:
-        _emit([], True, as_json, heading=True)
     while True:
         watcher.resolve_doubts()
         was_complete, complete = complete, watcher.connected and not watcher.incomplete
         rows = watcher.snapshot()
         changed = [row for row in rows if shown.get(row["id"]) != row]
-        if changed or (as_json and complete != was_complete):
-            _emit(changed, complete, as_json, heading=False)
+        first = was_complete is None
+        if first or changed or (as_json and complete != was_complete):
+            _emit(changed, complete, as_json, heading=first)
         shown = {row["id"]: row for row in rows}
         if connected != watcher.connected:
             connected = not connected

@@ -176,23 +176,20 @@ def _time_changes(
 def _stall_changes(
     old: Sequence[Result], new: Sequence[Result], min_effect: Callable[[float], float]
 ) -> Iterator[Change]:
-    before, after = (
-        [
-            intervals.longest_gap(gaps.quantile(1), run.blame)
-            for run in side
-            if (gaps := run.metrics.get("loop_delay_ms")) and gaps.histogram
-        ]
-        for side in (old, new)
-    )
-    if before and after:
-        effect = min_effect(fmean(run.value for run in before))
-        yield _change("loop_delay_ms.max", before, after, effect)
-    before, after = (
-        [intervals.slowest_task(run.blame) for run in side if run.blame] for side in (old, new)
-    )
-    if before and after:
-        effect = min_effect(fmean(run.value for run in before))
-        yield _change("loop_delay_ms.task", before, after, effect)
+    for figure, interval_of in (("max", _longest_gap), ("task", _slowest_task)):
+        before, after = (list(filter(None, map(interval_of, side))) for side in (old, new))
+        if before and after:
+            effect = min_effect(fmean(run.value for run in before))
+            yield _change(f"loop_delay_ms.{figure}", before, after, effect)
+
+
+def _longest_gap(run: Result) -> Interval | None:
+    gaps = run.metrics.get("loop_delay_ms")
+    return intervals.longest_gap(gaps.quantile(1), run.blame) if gaps and gaps.histogram else None
+
+
+def _slowest_task(run: Result) -> Interval | None:
+    return intervals.slowest_task(run.blame) if run.blame else None
 
 
 def _loss_changes(metric: str, old: list[Summary], new: list[Summary]) -> Iterator[Change]:

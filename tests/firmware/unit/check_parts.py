@@ -120,8 +120,8 @@ def test_discovery_does_not_pile_up_over_connections_that_deliver_nothing():
 
 def test_hang_ups_at_a_long_info_count_as_no_loss():
     node, session = new_node(), Session()
-    session.cautious, session.starved, session.inflight = 1, True, {1: None}
-    session.last_topic, session.last_bytes = b"devices/n/info", 2700
+    session.cautious, session.inflight = 1, {1: None}
+    session.last_topic, session.last_bytes = b"devices/n/info", 700
     suspects = Suspects(node)
     for _ in range(10):
         suspects.hung_up(session)

@@ -12,6 +12,7 @@ from mqrig.errors import RigError
 from mqrig.retained import change, listing
 from mqrig.retained.backup import Backup
 from mqrig.retained.listing import Listing, list_retained
+from support.retaining import retain
 
 BINARY = bytes(range(256))
 
@@ -20,14 +21,6 @@ BINARY = bytes(range(256))
 def short_waits(monkeypatch):
     monkeypatch.setattr(listing, "_LOCAL_QUIET_S", 0.05)
     monkeypatch.setattr(change, "_ECHO_TIMEOUT_S", 2)
-
-
-def retain(address, messages):
-    with Client(address) as client:
-        for count, (topic, payload) in enumerate(messages.items(), 1):
-            sent = client.send(topic, payload, qos=1, retain=True)
-            if count % 500 == 0 or count == len(messages):
-                client.confirm(sent)
 
 
 def stored(address, topic_filter="#"):

@@ -9,11 +9,11 @@ from rich.console import Console
 from mqrig import processes
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.brokers.proxy import FaultProxy
-from mqrig.client import Client
 from mqrig.watch import node as node_module
 from mqrig.watch import view, watcher
 from mqrig.watch.node import MAX_VALUES, Node
 from support.fanin import wait_until
+from support.retaining import retain
 from support.watching import row_when
 
 NOW_S = 1_800_000_000
@@ -156,10 +156,9 @@ def cramped():
 
 
 def retain_nodes(address, count, payloads):
-    with Client(address) as client:
-        for number in range(count):
-            for name, payload in payloads.items():
-                client.publish(f"devices/{number}/{name}", payload, retain=True)
+    retain(
+        address, {f"devices/{n}/{name}": payloads[name] for n in range(count) for name in payloads}
+    )
 
 
 @pytest.mark.parametrize(
