@@ -183,10 +183,10 @@ def test_send_runs_a_plain_apps_handler_and_refuses_a_topic_that_nothing_hears(t
     app = umqtt_app(tmp_path, polling(5), setup=held)
     with Bench(app=app) as bench:
         bench.start()
-        result = measure_steadily(bench, send=["shed/ping=1"])
-        assert (stalls(result), result.unseen) == ({"main.py:8"}, [])
         with pytest.raises(UsageError, match="it listens to shed/ping"):
             measure_steadily(bench, send=["barn/ping=1"])
+        result = measure_steadily(bench, send=["shed/ping=1"])
+    assert (stalls(result), result.unseen) == ({"main.py:8"}, [])
 
 
 def test_handlers_that_subscribe_one_by_one_are_all_listed_without_their_key(tmp_path):

@@ -147,8 +147,16 @@ def test_settings_in_the_apps_source_give_way_to_the_rigs(rig, tmp_path):
     assert measure(rig, QUICK).metrics["rtt_ms"].n == QUICK.samples
 
 
-def test_qos_1_probes_do_not_queue_up_before_a_slow_loop(rig, tmp_path):
-    rig.start(blocking_app(tmp_path, 300))
+_SLOW_AFTER_THE_FIRST_PROBE = """
+import sys
+@node.every(1)
+def hog():
+    time.sleep_ms(300 * ("mqgaps" in sys.modules))
+"""
+
+
+def test_qos_1_probes_do_not_queue_up_before_a_slow_loop_that_the_first_one_missed(rig, tmp_path):
+    rig.start(write_app(tmp_path, _SLOW_AFTER_THE_FIRST_PROBE))
     result = measure_steadily(rig, samples=10, qos=1)
     assert result.conditions.rate_per_s <= 20.1
     assert own_codes(result) == ["blocking-task"]

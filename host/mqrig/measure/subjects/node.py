@@ -27,6 +27,7 @@ from mqrig.util.stats import Summary
 
 WAKE_TIMEOUT_S = 30
 _RETAINED_TIMEOUT_S = 3
+_GREETINGS, _SLOW_PASS_MS = 3, 100
 
 
 class DeployedNode(Subject):
@@ -51,7 +52,10 @@ class DeployedNode(Subject):
         self.check_awake()
         if not (first := prober.greet()):
             raise RigError(f"no probe was answered: {self.likely_cause()}")
-        self.pass_s = replies.gap_ms(first) / 1000
+        echoes = [first]  # Any one of them may slip in between two passes of a slow loop.
+        while len(echoes) < _GREETINGS and replies.gap_ms(echoes[-1]) < _SLOW_PASS_MS:
+            echoes += prober.run_singly(["echo"], self.bearable_rate_per_s(plan), 0)
+        self.pass_s = max(map(replies.gap_ms, echoes)) / 1000
         return first
 
     def note_work(self, recorder: Recorder, profile: Profile) -> None:
