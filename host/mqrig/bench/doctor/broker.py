@@ -14,11 +14,8 @@ from datetime import UTC, datetime
 from mqrig.bench.doctor.checks import Check, State
 from mqrig.brokers.features import Feature, examine
 from mqrig.errors import MqrigError, RigError
-from mqrig.mqtt import wire
 from mqrig.mqtt.address import BrokerAddress
 from mqrig.mqtt.client import TIMEOUT_S, Client
-from mqrig.mqtt.connection import Connection
-from mqrig.mqtt.link import CodecLink
 from mqrig.mqtt.pacing import Pacer
 from mqrig.mqtt.refusals import Refused, WouldEvict, explain_connect_error
 from mqrig.mqtt.retained import read_retained
@@ -28,7 +25,6 @@ from mqrig.node.online import UP
 from mqrig.node.topics import Topics
 from mqrig.project.certificates import handshake_as_board
 from mqrig.settings import Settings
-from mqrig.util.deadline import Deadline
 from mqrig.util.text import counted
 
 DELIVERY_TIMEOUT_S = 4.0
@@ -161,13 +157,12 @@ class _Walk:
             client.subscribe(self._topic)
         with Client(self._address) as client:
             client.publish(self._topic, "doctor")
-        # A Client's thread could read the message before there is a listener.
-        with closing(Connection(self._address, client_id, persistent=True)) as connection:
-            link = CodecLink(connection, wire.Decoder(wire.MQTT_311, wire.Publish))
-            deadline = Deadline(DELIVERY_TIMEOUT_S)
-            while not (waited := link.read()) and not deadline.passed:
-                link.await_bytes(deadline.left_s)
-            return bool(waited)
+        heard: list[object] = []
+        # Without a thread, nothing is read before there is a listener.
+        with closing(Client(self._address, client_id, persistent=True)) as client:
+            client.open()
+            client.listen(self._topic, heard.append)
+            return bool(client.run_until(lambda: heard, DELIVERY_TIMEOUT_S))
 
     def leave_will(self) -> Verdict:
         """It says what the status says already, in case the connection breaks just then."""
