@@ -37,7 +37,7 @@ class HomeAssistant:
         message = Discovery(node, self._expiry())
         message.begin(name)
         self._keep(message.payload)
-        node.subscribe(prefix + "/status", self._on_status)
+        node.subscribe(prefix + "/status", self.hear_home_assistant)
         node.on_connect(self.await_home_assistant)
         node.on_stop(self.note_sleep)
 
@@ -110,7 +110,7 @@ class HomeAssistant:
         else:
             self.announce()
 
-    def _on_status(self, _topic: str, payload: bytes, retained: bool) -> None:
+    def hear_home_assistant(self, _topic: str, payload: bytes, retained: bool) -> None:
         if payload == b"online" and not retained:
             self._announce_in(8 * os.urandom(1)[0])  # Spreads a fleet over 2 s.
 

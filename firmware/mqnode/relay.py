@@ -84,7 +84,7 @@ class Relay:
                 return False
             self._marked = True
         self._node.remember("relay " + self.name, 1)
-        self._run = self._node.after(self._left_ms, self._time_up, punctual=True)
+        self._run = self._node.after(self._left_ms, self.relay_time_up, punctual=True)
         self._plan()
         if self._timer:
             self._timer.init(
@@ -174,7 +174,7 @@ class Relay:
         """The timer calls this in the middle of any other code, so it touches only the pin."""
         self._pin.value(self._off_level)
 
-    def _time_up(self) -> None:
+    def relay_time_up(self) -> None:
         self._left_ms = 0
         self.cut_off()
         log.warn("%s reached its maximum run time; it rests for %d ms" % (self.name, self._rest_ms))
@@ -183,15 +183,15 @@ class Relay:
         self._since_ms = min(off_ms, self._clock.steady_ms())
         self._left_ms = min(self._left_ms, self._max_on_ms)
         self._node.remember("relay " + self.name, [self._left_ms, self._since_ms])
-        self._check_rest()
+        self.relay_rest()
 
-    def _check_rest(self) -> None:
+    def relay_rest(self) -> None:
         rested_ms, wait_ms = self._lasted_ms(), self._rest_ms
         if rested_ms >= wait_ms:
             self._left_ms, self._on_by_command = self._max_on_ms, False
             wait_ms = max(self._min_off_ms, _MARKED_MS)
         if rested_ms < wait_ms:
-            self._plan(wait_ms, self._check_rest)
+            self._plan(wait_ms, self.relay_rest)
         elif self._marked:
             self._marked = False
             self._node.save("relay-" + self.name, None)

@@ -32,9 +32,9 @@ class Setpoint:
             self.value = self._checked(unsaved if self._waits else self._load().get(name, default))
         except ValueError as reason:
             log.warn("%s is back at its default: %s" % (name, reason))
-        self._catch_up()
+        self.settle_setpoint()
         node.command(name, late=True)(self.setpoint_command)
-        node.on_stop(self._catch_up)
+        node.on_stop(self.settle_setpoint)
         node.state(name, self.value)
         self._take_waiting()
 
@@ -53,14 +53,14 @@ class Setpoint:
         wait_ms = self._saves.wait_ms()
         if wait_ms > 0 and not self._waits:
             self._waits = True
-            self._node.after(wait_ms, self._catch_up)
+            self._node.after(wait_ms, self.settle_setpoint)
         if self._waits:  # A node that is going to sleep takes what waited, but runs no task.
             self._node.remember("setpoint " + self.name, self.value)
         else:
             self._save()
         self._node.state(self.name, self.value)
 
-    def _catch_up(self) -> None:
+    def settle_setpoint(self) -> None:
         if self._waits:
             self._waits = False
             self._save()

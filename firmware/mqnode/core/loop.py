@@ -66,10 +66,11 @@ class Loop:
         except MemoryError:  # Whatever needed the memory is tried again at a later pass.
             self.errors += 1
 
-    def call(self, function: Any, arguments: Any, done: Any = None) -> int:
+    def call(self, function: Any, arguments: Any, done: Any = None, name: str = "") -> int:
         """Run the app's code, which may fail and may publish. Returns its time in µs.
 
         `done(succeeded, result)` is called when it has ended, which for an async one is later.
+        A gap goes to `name`, or else to the function's own.
         """
         started = ticks_us()
         try:
@@ -82,7 +83,7 @@ class Loop:
                 done(True, result)
         except Exception as error:
             self.blame(function, error, done)
-        return self.gaps.held(getattr(function, "__name__", "task"), started)
+        return self.gaps.held(name or getattr(function, "__name__", "task"), started)
 
     def blame(self, function: Any, error: Exception, done: Any) -> None:
         self.errors += 1
@@ -144,7 +145,9 @@ class Loop:
         if self.running:
             if self.gaps.recording:
                 self.gaps.recording.add_lateness(late_ms)
-            self.serve(self.call(task.function, ()))
+            self.serve(
+                self.call(task.function, (), None, "mqnode" if task.kind == "library" else "")
+            )
         return True
 
     def _connected(self) -> None:

@@ -53,13 +53,13 @@ class Services:
     def _update(self, _name: str, payload: bytes, _qos: int) -> None:
         loop = self._node.loop
 
-        def once_online() -> None:
-            loop.unhook("connect", once_online)
+        def mqnode() -> None:  # A report names a hook that held the loop.
+            loop.unhook("connect", mqnode)
             self._update("", payload, 0)
 
         if not self._updater:
             if not self._node.online:  # A C3 has no room for this code beside that of a connect.
-                loop.hook("connect", once_online)
+                loop.hook("connect", mqnode)
                 return
             hold("update", self)
             from mqnode.services.update import Updater

@@ -58,7 +58,7 @@ class Control:
         if self._stalls:
             self._stalls.cancel()
         if request["ms"]:
-            self._stalls = self._loop.schedule.add(stall, 0, request.get("every_ms") or 0)
+            self._stalls = self._loop.schedule.add(stall, 0, request.get("every_ms") or 0, "rig")
 
     def do_freeze(self, request: Any) -> None:
         """Stands still with nothing saved, so that the rig knows what a power cut then costs."""

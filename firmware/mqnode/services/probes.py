@@ -55,7 +55,7 @@ class Probes:
         tasks = [
             dict(_runs(task), period_ms=task.period_ms or None, due_ms=max(0, due_ms))
             for due_ms, task in self._loop.schedule.pending()
-            if task.kind != "library"
+            if task.kind in ("app", "punctual")
         ]
         found = [(node.topic("set/" + name), each) for name, each in router.commands.items()]
         found += [(text, each) for text, some in router.subscriptions.items() for each in some]

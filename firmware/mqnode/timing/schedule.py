@@ -9,7 +9,7 @@ _LONGEST_WAIT_MS = const(3_600_000)  # Keeps both the ticks and `uptime_ms` with
 
 
 class Task:
-    """Its `kind` is "library", "app", or "punctual" for an app's that TLS keeps clear of."""
+    """Its `kind` is "library", "rig", "app", or "punctual" for an app's that TLS keeps clear of."""
 
     def __init__(self, schedule: "Schedule", function: Any, period_ms: int, kind: str) -> None:
         self._schedule, self.function = schedule, function

@@ -91,6 +91,14 @@ def test_time_between_the_apps_own_steps_is_a_gap():
     assert (node.gaps.longest_task, node.gaps.longest_us) == ("(app loop)", 250_000)
 
 
+def test_a_gap_names_no_task_of_the_librarys_own():
+    node = new_node()
+    node.loop.schedule.add(lambda: advance(250), 0)
+    node.step()
+    node.step()
+    assert (node.gaps.longest_task, node.gaps.longest_us) == ("mqnode", 250_000)
+
+
 def test_an_async_task_is_not_dropped_silently():
     node = new_node()
 
