@@ -1,6 +1,8 @@
 """The pytest plugin. Every pytest run loads this file, so the rig is imported only by fixtures."""
 
 import gc
+import os
+import shlex
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,11 +32,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
     """pytest looks for its settings before it knows our options, so for `--mqrig-port /dev/ttyUSB0`
     it has looked in /dev. Only a new start mends that."""
-    called = config.invocation_params
-    arguments = options.with_equals_signs(called.args)
-    if len(arguments) == len(called.args):
+    called, added = config.invocation_params, shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+    given = [*added, *called.args]
+    if options.with_equals_signs(given) == given:
         return None
-    return pytest.main(arguments, called.plugins and list(called.plugins))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTEST_ADDOPTS", "")
+        return pytest.main(options.with_equals_signs(given), called.plugins and [*called.plugins])
 
 
 def pytest_configure(config: pytest.Config) -> None:

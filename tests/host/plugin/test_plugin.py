@@ -257,7 +257,8 @@ def test_one_board_is_not_shared_between_workers(project):
     result.stdout.fnmatch_lines(["mqrig: one board cannot serve several workers; leave out -n"])
 
 
-def test_a_port_after_a_space_is_not_taken_for_the_projects_root(project):
+@pytest.mark.parametrize("in_variable", [False, True])
+def test_a_port_after_a_space_is_not_taken_for_the_projects_root(project, monkeypatch, in_variable):
     project.makeini("[pytest]\nmqrig_app = main.py\nfilterwarnings = error")
     project.makeconftest("import pytest\nown = pytest.fixture(lambda: 1, name='own')")
     project.makepyfile(
@@ -267,7 +268,9 @@ def test_a_port_after_a_space_is_not_taken_for_the_projects_root(project):
             assert pytestconfig.getoption("mqrig_port") == {os.devnull!r}
         """
     )
-    result = project.runpytest_subprocess("--mqrig-port", os.devnull)
+    words = ["--mqrig-port", os.devnull]
+    monkeypatch.setenv("PYTEST_ADDOPTS", " ".join(words * in_variable))
+    result = project.runpytest_inprocess(*words * (not in_variable))
     result.assert_outcomes(passed=1)
     assert result.stdout.str().count("test session starts") == 1
 
