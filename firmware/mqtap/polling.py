@@ -100,9 +100,9 @@ class Poll:
         for watch in self._watches.values():
             session, watch.events = watch.sock.session, 0
             if session and watch.mask & _POLLIN:
-                if session.ready():
+                if session.ready() or watch.sock.awaits_greeting():
                     watch.events, wait_ms = _POLLIN, 0
-                elif _wakes_on_arrival and not session.wire.pending:
+                elif _wakes_on_arrival and not (session.wire.pending or watch.sock.unwritten):
                     cause = LISTENING if session.leads else cause
                 elif wait_ms:
                     wait_ms = 1

@@ -13,6 +13,8 @@ from mqtap.wire import Wire
 
 _NODELAY = (6, 1)
 _CONNECT = const(0x10)
+_BROKER_PORTS = (1883, 8883)
+_GREETING_MS = const(2000)
 _ALL = const(0x3FFFFFFF)  # To a stream, a negative length is a huge one.
 
 _socket: Any = socket
@@ -46,7 +48,8 @@ class Socket(io.IOBase):  # So that `json.load` takes one.
         self._timeout_s: float | None = None
         self._nodelay = False
         self._peer: Any = None
-        self._unwritten = ""  # Where the app has connected, until it shows what it speaks.
+        self.unwritten = ""  # Where the app has connected, until it shows what it speaks.
+        self._first_look_at: Any = None
 
     def __getattr__(self, name: str) -> Any:
         return gaps.timed(OTHER_SOCKET, getattr(self.raw(), name))
@@ -60,8 +63,8 @@ class Socket(io.IOBase):  # So that `json.load` takes one.
             return
         wifi.is_joined()
         wire = Wire(self._raw, address[1], self._nodelay)
-        self._unwritten = addresses.as_named(address)
-        self.session = Session(wire, self._unwritten)
+        self.unwritten = addresses.as_named(address)
+        self.session = Session(wire, self.unwritten)
         try:
             wire.dial(self._timeout_s)
         except OSError as error:
@@ -103,11 +106,18 @@ class Socket(io.IOBase):  # So that `json.load` takes one.
         if first != -1 or not isinstance(data, bytes):
             start, size = (0, first) if second is None else (first, second)
             data = bytes(memoryview(data)[start:][: size & _ALL])
-        if self._unwritten and data:
+        if self.unwritten and data:
             self._begin(data)
         if self.session:
             return self.session.write(data, self._timeout_s) if data else 0
         return self.sendto(data, self._peer) if self._peer else self._raw.write(data)
+
+    def awaits_greeting(self) -> bool:
+        """For one that does not block. An MQTT client too may look, just before its first write."""
+        if not self.unwritten or self._peer[1] in _BROKER_PORTS:
+            return False
+        self._first_look_at = self._first_look_at or ticks_ms()
+        return ticks_diff(ticks_ms(), self._first_look_at) > _GREETING_MS
 
     def _begin(self, first_bytes: bytes) -> None:
         if first_bytes and first_bytes[0] == _CONNECT:
@@ -115,8 +125,8 @@ class Socket(io.IOBase):  # So that `json.load` takes one.
         else:
             from mqtap import web
 
-            self.session = web.Website(self.session.wire, self._unwritten, first_bytes)
-        self._unwritten = ""
+            self.session = web.Website(self.session.wire, self.unwritten, first_bytes)
+        self.unwritten = ""
 
     def send(self, data: Any) -> Any:
         return _or_again(self.write(data))
@@ -155,7 +165,7 @@ class Socket(io.IOBase):  # So that `json.load` takes one.
 
     def _read(self, size: int, whole: bool = True) -> "bytes | None":
         session, timeout_s, started = self.session, self._timeout_s, ticks_ms()
-        if self._unwritten and timeout_s != 0:  # It awaits a greeting, as a mail client does.
+        if self.unwritten and (timeout_s != 0 or self.awaits_greeting()):  # As a mail client.
             self._begin(b"")
         pieces: list[bytes] = []  # A growing `bytes` would need two large blocks at once.
         while size:

@@ -1,5 +1,6 @@
 """An mqnode app under the rig reaches no host, and speaks on no topic, that only it names."""
 
+import re
 import socket
 import textwrap
 
@@ -107,23 +108,41 @@ def test_it_reaches_a_server_that_the_test_allows(tmp_path):
                 assert caller.recv(3) == b"GET"
 
 
-@pytest.mark.parametrize("stream", ["sock", "ssl.wrap_socket(sock)"])
-def test_a_client_that_awaits_a_greeting_is_refused_and_does_not_hang(tmp_path, stream):
-    body = f"""
-    import socket, ssl
-    @node.on_connect
-    def mail():
+def test_a_client_that_awaits_a_greeting_is_refused_and_does_not_hang(tmp_path):
+    body = """
+    import asyncio, select, socket, ssl
+    def dial(port):
         sock = socket.socket()
-        sock.connect(socket.getaddrinfo("mail.invalid", 465)[0][-1])
-        try:
-            {stream}.readline()
-        except OSError as error:
-            print("no mail:", error)
+        sock.connect(socket.getaddrinfo("mail.invalid", port)[0][-1])
+        return sock
+    async def blocks():
+        dial(25).readline()
+    async def blocks_with_tls():
+        ssl.wrap_socket(dial(465)).readline()
+    async def reads():
+        sock = dial(110)
+        sock.setblocking(False)
+        while sock.read(1) is None:
+            await asyncio.sleep_ms(100)
+    async def polls():
+        sock, poller = dial(143), select.poll()
+        sock.setblocking(False)
+        poller.register(sock, select.POLLIN)
+        while not poller.poll(0):
+            await asyncio.sleep_ms(100)
+        sock.read(1)
+    async def awaits():
+        await (await asyncio.open_connection("mail.invalid", 587))[0].readline()
+    async def main():
+        clients = blocks(), blocks_with_tls(), reads(), polls(), awaits()
+        ends = await asyncio.gather(*clients, return_exceptions=True)
+        print("no mail:", [end.errno == __import__("errno").EHOSTUNREACH for end in ends])
+    node.on_connect(lambda: asyncio.run(main()))
     """
     with Bench(app=app_with(tmp_path, body)) as bench:
         bench.start()
-        bench.board.log.wait_for("no mail")
-        assert "mail.invalid:465 was neither" in refusals(bench.board.log, 0)[0]
+        assert bench.board.log.wait_for("no mail").text == f"no mail: {[True] * 5}"
+        assert re.search(r"mail.invalid:\d+ was neither", refusals(bench.board.log, 0)[0])
 
 
 @pytest.mark.parametrize("tls", [False, True])
