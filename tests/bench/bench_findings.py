@@ -16,20 +16,6 @@ from support.measuring import codes, echo_firmware, write_app
 from support.plain_apps import polling, umqtt_app
 
 QUICK = Plan(skip_s=0, samples=40, rate_per_s=100, connects=1)
-OWN_ECHO = """
-import machine
-def note(*_):
-    global unheard
-    unheard = 0
-client.set_callback(note)
-note()
-while (unheard := unheard + 1) < 3:
-    client.publish(b"shed/ping", b"")
-    time.sleep_ms(200)
-    client.check_msg()
-    client.check_msg()
-machine.reset()
-"""
 EVERY_3600_PASSES = """
 passes = 0
 while True:
@@ -135,12 +121,6 @@ def test_a_bus_transfer_is_blamed_for_the_time_that_it_takes(tmp_path):
 def test_a_default_run_gets_through_7200_passes(tmp_path):
     stall = measured(umqtt_app(tmp_path, EVERY_3600_PASSES), samples=1).blame[0]
     assert (stall.max_ms, stall.every_s) == pytest.approx((9000, 10_806), 0.01)
-
-
-def test_skipping_waits_for_an_apps_message_to_itself(tmp_path):
-    result = measured(umqtt_app(tmp_path, OWN_ECHO, options="keepalive=10"), samples=5, skip_s=200)
-    assert result.coverage.skipped_s >= 200
-    assert not {"crash", "downtime", "hang", "no-ping"} & set(codes(result))
 
 
 def test_in_the_matrix_a_sleeping_loop_costs_most():

@@ -48,5 +48,12 @@ def error(number: int) -> builtins.OSError:
     return (OSError if name and errno.errorcode.get(number) != name else builtins.OSError)(number)
 
 
+def whole(value: int) -> int:
+    """For an argument that a board takes in C."""
+    if not isinstance(value, int):
+        raise TypeError("can't convert %s to int" % type(value).__name__)
+    return value
+
+
 def from_host(failure: "builtins.OSError") -> builtins.OSError:
     return error(_FROM_HOST.get(failure.args[0], failure.args[0]))

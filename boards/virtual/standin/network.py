@@ -1,23 +1,15 @@
 """`network`. The access point takes any name and password, and a cable leads to the same place."""
 
-from standin import Any
-from standin import buses as _buses
-from standin import host as _host
-from standin import layout as _layout
-from standin import loader as _loader
-from standin import parts as _parts
-from standin import radio as _radio
-from standin import ram as _ram
-from standin import time as _time
-from standin import waiting as _waiting
+from standin import Any, buses, host, layout, loader, parts, radio, ram, time, waiting
+from standin.host import chip
 
 STA_IF, AP_IF = 0, 1
-STAT_IDLE = _radio.STAT_IDLE
-STAT_CONNECTING = _radio.STAT_CONNECTING
-STAT_GOT_IP = _layout.STAT_GOT_IP
-STAT_BEACON_TIMEOUT = _radio.STAT_BEACON_TIMEOUT
-STAT_NO_AP_FOUND = _layout.STAT_NO_AP_FOUND
-STAT_WRONG_PASSWORD = _layout.STAT_WRONG_PASSWORD
+STAT_IDLE = radio.STAT_IDLE
+STAT_CONNECTING = radio.STAT_CONNECTING
+STAT_GOT_IP = layout.STAT_GOT_IP
+STAT_BEACON_TIMEOUT = radio.STAT_BEACON_TIMEOUT
+STAT_NO_AP_FOUND = layout.STAT_NO_AP_FOUND
+STAT_WRONG_PASSWORD = layout.STAT_WRONG_PASSWORD
 STAT_ASSOC_FAIL = STAT_CONNECT_FAIL = 203
 STAT_HANDSHAKE_TIMEOUT = 204
 STAT_NO_AP_FOUND_W_COMPATIBLE_SECURITY = 210
@@ -30,7 +22,7 @@ ETH_INITIALIZED, ETH_STARTED, ETH_STOPPED, ETH_CONNECTED, ETH_DISCONNECTED, ETH_
 PHY_LAN8710, PHY_LAN8720, PHY_IP101, PHY_RTL8201, PHY_DP83848, PHY_KSZ8041, PHY_KSZ8081 = range(7)
 PHY_KSZ8851SNL, PHY_DM9051, PHY_W5500 = range(100, 103)
 
-PPP = _loader.not_modelled("network.PPP")
+PPP = loader.not_modelled("network.PPP")
 
 _RSSI_DBM = -55
 _SCAN_MS = 1560  # 120 ms on each of 13 channels.
@@ -42,9 +34,8 @@ _SYNONYMS = {
     "password": "key",
 }
 
-_chip = _host.chip
-_ssid = _host.octets(_layout.SSID_AT, 32)  # Shared, because Wi-Fi outlasts a soft reset.
-_mac = bytes(_host.options["mac"])
+_ssid = host.octets(layout.SSID_AT, 32)  # Shared, because Wi-Fi outlasts a soft reset.
+_mac = bytes(host.options["mac"])
 _common: "dict[str, Any]" = {"hostname": "mpy-esp32", "country": "XX", "dns": "127.0.0.1"}
 _static: "dict[int, tuple[str, ...]]" = {}
 _ap_active = False
@@ -95,7 +86,7 @@ class _Interface:
         if name:
             fixed = bool(_static.get(self._id))
             known = {"addr4": (address, mask), "gw4": gateway, "dhcp4": not fixed}
-            return dict(known, has_dhcp4=not fixed and _radio.joined())[name]
+            return dict(known, has_dhcp4=not fixed and radio.joined())[name]
         wanted = changes.get("addr4", (address, mask))
         address, mask = (wanted.split("/")[0], mask) if isinstance(wanted, str) else wanted
         fixed = not changes.get("dhcp4")
@@ -109,9 +100,7 @@ class _Interface:
         return None
 
     def _lease(self) -> "tuple[str, ...]":
-        return (
-            ("127.0.0.1", "255.0.0.0", "127.0.0.1", "127.0.0.1") if _radio.joined() else _NO_LEASE
-        )
+        return ("127.0.0.1", "255.0.0.0", "127.0.0.1", "127.0.0.1") if radio.joined() else _NO_LEASE
 
     def _get(self, name: str) -> object:
         if name == "hostname":
@@ -134,7 +123,7 @@ class WLAN(_Interface):
     def __init__(self, interface: int = STA_IF) -> None:
         if interface not in (STA_IF, AP_IF):
             raise ValueError("invalid WLAN interface identifier")
-        if not (_ram.holds("wifi") or _ram.take("wifi", _ram.WIFI)):
+        if not (ram.holds("wifi") or ram.take("wifi", ram.WIFI)):
             raise OSError("WiFi Out of Memory")
         self._id = interface
 
@@ -144,50 +133,50 @@ class WLAN(_Interface):
             _ap_active = _ap_active if on is None else bool(on)
             return _ap_active
         if on is not None:
-            _chip.wifi_active = int(bool(on))
+            chip.wifi_active = int(bool(on))
             if not on:
-                _radio.leave()
-        return bool(_chip.wifi_active)
+                radio.leave()
+        return bool(chip.wifi_active)
 
     def connect(self, ssid: str = "", key: "str | None" = None, *, bssid: object = None) -> None:
         _require_active()
-        status = _radio.status()
-        retrying = status < STAT_IDLE and not _chip.wifi_single_try
+        status = radio.status()
+        retrying = status < STAT_IDLE and not chip.wifi_single_try
         if status == STAT_CONNECTING or retrying:
             raise OSError("Wifi Internal Error")
         if ssid:
             name = memoryview(ssid.encode() if isinstance(ssid, str) else ssid)[: len(_ssid)]
             memoryview(_ssid)[: len(name)] = name
-            _chip.wifi_ssid_bytes = len(name)
-        _radio.leave()
-        _radio.join()
+            chip.wifi_ssid_bytes = len(name)
+        radio.leave()
+        radio.join()
 
     def disconnect(self) -> None:
         _require_active()
-        _radio.leave()
+        radio.leave()
 
     def isconnected(self) -> bool:
-        _waiting.raise_if_interrupted()
-        return self._id == STA_IF and (_radio.joined() or _radio.leaving())
+        waiting.raise_if_interrupted()
+        return self._id == STA_IF and (radio.joined() or radio.leaving())
 
     def status(self, name: "str | None" = None) -> Any:
         if self._id == AP_IF:
             return [] if name == "stations" else None
         if name is None:
-            return _radio.status()
+            return radio.status()
         if name != "rssi":
             raise ValueError("unknown status param")
-        if not _radio.joined():
+        if not radio.joined():
             raise OSError("Wifi Not Connected")
         return _RSSI_DBM
 
     def scan(self) -> "list[tuple[bytes, bytes, int, int, int, bool]]":
-        if not _chip.wifi_active:
+        if not chip.wifi_active:
             raise OSError("STA must be active")
-        _time.sleep_ms(_SCAN_MS)
+        time.sleep_ms(_SCAN_MS)
         return [
             (ssid.encode(), b"\x02\0\0\0\0" + bytes([index]), 1, rssi, security, False)
-            for index, (ssid, rssi, security) in enumerate(_parts.ask("scan"))
+            for index, (ssid, rssi, security) in enumerate(parts.ask("scan"))
         ]
 
     def _lease(self) -> "tuple[str, ...]":
@@ -197,22 +186,22 @@ class WLAN(_Interface):
 
     def _get(self, name: str) -> object:
         if name == "pm":
-            return self.PM_NONE if _chip.wifi_always_on else self.PM_PERFORMANCE
+            return self.PM_NONE if chip.wifi_always_on else self.PM_PERFORMANCE
         if name == "reconnects":
-            return 0 if _chip.wifi_single_try else -1
+            return 0 if chip.wifi_single_try else -1
         if name == "txpower":
-            return _radio.txpower_dbm()
+            return radio.txpower_dbm()
         if name == "ssid" and self._id == STA_IF:
-            return _ssid[: _chip.wifi_ssid_bytes].decode()
+            return _ssid[: chip.wifi_ssid_bytes].decode()
         return super()._get(name)
 
     def _set(self, name: str, value: Any) -> None:
         if name == "pm":
-            _chip.wifi_always_on = int(value == self.PM_NONE)
+            chip.wifi_always_on = int(value == self.PM_NONE)
         elif name == "reconnects":
-            _chip.wifi_single_try = int(value == 0)
+            chip.wifi_single_try = int(value == 0)
         elif name == "txpower":
-            _chip.txpower_quarters = int(value * 4)
+            chip.txpower_quarters = int(value * 4)
         else:
             super()._set(name, value)
 
@@ -221,25 +210,25 @@ class LAN(_Interface):
     _id = 2
 
     def __init__(self, id: int = 0, spi: object = None, **wiring: object) -> None:
-        if spi is not None and type(spi) is not _buses.SPI:
+        if spi is not None and type(spi) is not buses.SPI:
             raise ValueError("expecting a SPI object")
 
     def active(self, on: "bool | None" = None) -> bool:
-        if on is not None and bool(on) != bool(_chip.lan_active):
-            _chip.lan_active = _chip.wifi_always_on = int(bool(on))
-            _radio.join() if on else _radio.leave()
-        return bool(_chip.lan_active)
+        if on is not None and bool(on) != bool(chip.lan_active):
+            chip.lan_active = chip.wifi_always_on = int(bool(on))
+            radio.join() if on else radio.leave()
+        return bool(chip.lan_active)
 
     def isconnected(self) -> bool:
-        _waiting.raise_if_interrupted()
-        return self.active() and _radio.joined()
+        waiting.raise_if_interrupted()
+        return self.active() and radio.joined()
 
     def status(self) -> int:
         if not self.active():
             return ETH_INITIALIZED
-        return ETH_GOT_IP if _radio.joined() else ETH_STARTED
+        return ETH_GOT_IP if radio.joined() else ETH_STARTED
 
 
 def _require_active() -> None:
-    if not _chip.wifi_active:
+    if not chip.wifi_active:
         raise OSError("Wifi Not Started")

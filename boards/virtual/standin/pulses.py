@@ -27,7 +27,7 @@ class PWM:
         **options: object,
     ) -> None:
         if freq is not None:
-            if not 1 <= _whole(freq) <= 40_000_000:
+            if not 1 <= errors.whole(freq) <= 40_000_000:
                 raise ValueError("frequency must be from 1Hz to 40MHz")
             self._freq = freq
         if duty is not None:
@@ -55,15 +55,9 @@ class PWM:
         return now_ns if value is None else self.init(duty_ns=value)  # type: ignore[func-returns-value]
 
     def _set_duty(self, value: int, full: int) -> None:
-        if not 0 <= _whole(value) <= full + 1:
+        if not 0 <= errors.whole(value) <= full + 1:
             raise ValueError("duty must be from 0 to %d" % full)
         self._duty = min(_FULL_DUTY, (value * _FULL_DUTY + full // 2) // full)
-
-
-def _whole(value: int) -> int:
-    if not isinstance(value, int):
-        raise TypeError("can't convert %s to int" % type(value).__name__)
-    return value
 
 
 def bitstream(pin: pins.Pin, encoding: int, timing: "tuple[int, ...]", data: Any) -> None:

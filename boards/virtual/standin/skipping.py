@@ -1,9 +1,10 @@
 """Lets the board live hours in seconds, from when the host asks until the next reset.
 
 Its clock then counts its processor time and the waits that it skips, so a busy host makes no
-stall. The broker seems to answer at once. Threads take turns: a wait is skipped once all of them
-wait, by the one that is due first. Where too little is waited for, the host has the milliseconds
-*leap* whenever a socket is found empty; the microseconds, which time gaps, do not.
+stall. The broker seems to answer at once: a write returns only when all that it owes has come.
+Threads take turns: a wait is skipped once all of them wait, by the one that is due first. Where
+too little is waited for, the host has the milliseconds *leap* whenever a socket is found empty;
+the microseconds, which time gaps, do not.
 """
 
 import _thread
@@ -14,20 +15,18 @@ import time
 
 from micropython import const
 
-from standin import Any, clock, host, layout, preempt, socket, tls, waiting
+from standin import Any, clock, host, layout, packets, preempt, socket, tls, waiting
 from standin.host import chip, libc
 
 _PROCESSOR_CLOCK = 12 if sys.platform == "darwin" else 2
 _PEEK = const(2)
 _ANSWER_MS = const(1000)
-_DOUBTFUL_ANSWER_MS = const(50)
 _LONGEST_SKIP_MS = const(60_000)
 _STUCK_MS = const(1000)  # A thread that has not waited for so long may be held by a lock.
-_MOST_TOPICS = const(32)
 _NEVER_US = 1 << 61
 _ANSWERED = (1, 6, 8, 10, 12)  # CONNECT, PUBREL, SUBSCRIBE, UNSUBSCRIBE and PINGREQ.
 _PUBLISH = const(3)
-_TLS_RECORDS, _TLS_HANDSHAKE = range(20, 24), 22
+_TLS_HANDSHAKE, _LEAST_TLS_OVERHEAD = b"\x16\x03", 21
 
 _unix: Any = time
 _gettime, _recv = libc.func("i", "clock_gettime", "ip"), libc.func("l", "recv", "ipLi")
@@ -39,7 +38,7 @@ _lead_us = _leapt_us = 0
 _NOTHING = select.poll()
 # By thread: the tick at which its wait ends, or else 0 and the real time since which it has run.
 _threads: "dict[int, tuple[int, int]]" = {}
-_echoes: "dict[str | bytes, bool]" = {}  # By topic, or by a datagram's address: whether it answers.
+_silent: "set[str | bytes]" = set()  # Topics, and datagrams' peers, that were awaited in vain.
 
 
 def _processor_us() -> int:
@@ -132,6 +131,8 @@ def _note_thread(due_us: int) -> None:
 
 def _read(stream: Any, buffer: Any, size: int) -> "int | None":
     global _leapt_us
+    if stream.shakes_hands:  # It reads only when it is the server's turn.
+        stream.shakes_hands = _await_more(stream.fd, 0, 1)
     count: int | None = _plain_read(stream, buffer, size)
     if count is None and stream._is_stream:
         chip.looks += 1
@@ -147,29 +148,34 @@ def _answered(write: Any) -> Any:
     def write_and_wait(stream: Any, data: Any, start: int, size: int) -> "int | None":
         fd = stream.transport.fd if stream.transport else -1
         _set_option(fd, 6, 1, b"\1\1\1\1", 4)  # TCP_NODELAY, or pieces would take 40 ms.
-        unread = max(_recv(fd, _unread, len(_unread), _PEEK), 0)
+        unread = {each: max(_peek(each), 0) for each in [fd] + list(socket._open)}
+        stream.packets.written = []
         count: int | None = write(stream, data, start, size)
-        stream.packets = stream.packets or _Packets()
         if stream.transport and not stream.transport._is_stream:
             _await_datagram(fd, "connected")
         elif not count:  # A full buffer must not look like a stall.
-            _await_more(fd, unread, 1)
-        elif stream.packets.is_handshake(data):
-            _await_more(fd, unread, _DOUBTFUL_ANSWER_MS)
-        elif answers := stream.packets.follow(bytes(memoryview(data)[start : start + count])):
-            _await_more(fd, unread + 2 * answers - 1, _ANSWER_MS)
-        elif topic := stream.packets.published:
-            _await_echo(fd, unread, topic)
+            _await_more(fd, unread[fd], 1, limit_ms=1)
+        elif stream.packets.written:
+            _await_broker(stream, fd, unread)
+        elif not stream.packets.version:
+            stream.shakes_hands = bytes(memoryview(data)[:2]) == _TLS_HANDSHAKE
         return count
 
     return write_and_wait
 
 
-def _await_echo(fd: int, unread: int, topic: bytes) -> None:
-    """Many an app checks its link by a message to itself."""
-    if _echoes.get(topic, len(_echoes) < _MOST_TOPICS):
-        limit_ms = _ANSWER_MS if topic in _echoes else _DOUBTFUL_ANSWER_MS
-        _echoes[topic] = _await_more(fd, unread, limit_ms, topic)
+def _await_broker(stream: Any, fd: int, unread: "dict[int, int]") -> None:
+    """Also for a message to itself, by which many an app checks its link."""
+    owed, is_plain = {fd: 0}, stream is stream.transport
+    for first, body in stream.packets.written:
+        if first >> 4 in _ANSWERED or (first >> 4 == _PUBLISH and first & 6):
+            owed[fd] += 2
+            _await_more(fd, unread[fd], owed[fd])
+        topic = packets.text_at(body, 0) if first >> 4 == _PUBLISH else b""
+        if topic and topic not in _silent and (back := packets.subscriber(topic)) in unread:
+            owed[back] = owed.get(back, 0) + 4 + len(topic) + _LEAST_TLS_OVERHEAD * (not is_plain)
+            if not _await_more(back, unread[back], owed[back], topic * is_plain):
+                _silent.add(topic)  # The broker's rules deny it.
 
 
 def _send_datagram(stream: Any, data: Any, address: object) -> int:
@@ -179,52 +185,25 @@ def _send_datagram(stream: Any, data: Any, address: object) -> int:
 
 
 def _await_datagram(fd: int, peer: str) -> None:
-    if _echoes.get(peer, True):
-        _echoes[peer] = _await_more(fd, 0, _ANSWER_MS)
+    if peer not in _silent and not _await_more(fd, 0, 1, limit_ms=_ANSWER_MS):
+        _silent.add(peer)
 
 
-def _await_more(fd: int, unread: int, limit_ms: int, wanted: bytes = b"") -> bool:
-    """It takes none of the board's time. Returns whether bytes came, with those wanted."""
+def _peek(fd: int) -> int:
+    return _recv(fd, _unread, len(_unread), _PEEK)  # type: ignore[no-any-return]
+
+
+def _await_more(fd: int, unread: int, more: int, text: bytes = b"", limit_ms: int = 5000) -> bool:
+    """It takes none of the board's time. Returns False if it has waited in vain."""
     global _lead_us
     before_us, end_ms, came = _processor_us(), _unix.ticks_ms() + limit_ms, False
-    while unread < len(_unread) and _unix.ticks_ms() <= end_ms:
-        count = _recv(fd, _unread, len(_unread), _PEEK)
-        if count == 0 or (came := count > unread and wanted in bytes(_unread[unread:count])):
-            break
-        _note_thread(0)
-        _unix.sleep_us(20)
+    fed_ago_ms = host.real_ms() - chip.watchdog_fed_ms
+    while not came and (now_ms := _unix.ticks_ms()) <= end_ms:
+        chip.watchdog_fed_ms = (now_ms - fed_ago_ms) & layout.TICKS_MASK
+        count = _peek(fd)
+        is_there = count >= unread + more and text in bytes(_unread[unread:count])
+        if not (came := is_there or count in (0, len(_unread))):  # Closed, or too far behind.
+            _note_thread(0)
+            _unix.sleep_us(20)
     _lead_us -= _processor_us() - before_us
     return came
-
-
-class _Packets:
-    """Follows what is written to one stream, which at the start is taken to be between packets."""
-
-    def __init__(self) -> None:
-        self._head, self._body, self._left, self._is_tls = b"", b"", 0, False
-        self.published = b""  # The topic of a PUBLISH that the last write completed.
-
-    def is_handshake(self, data: Any) -> bool:
-        first = memoryview(data)[0]
-        self._is_tls = self._is_tls or (first in _TLS_RECORDS and not self._head)
-        return self._is_tls and first == _TLS_HANDSHAKE
-
-    def follow(self, data: bytes) -> int:
-        """How many of the MQTT packets that `data` completes are to be answered."""
-        answers, self.published = 0, b""
-        while data and not self._is_tls:
-            if self._left:
-                self._body += data[: min(self._left, 200 - len(self._body))]
-                self._left, data = max(self._left - len(data), 0), data[self._left :]
-            else:
-                self._head, data = self._head + data[:1], data[1:]
-                if len(self._head) < 2 or self._head[-1] > 127:
-                    continue
-                self._left = sum((byte & 127) << 7 * at for at, byte in enumerate(self._head[1:]))
-            if not self._left:
-                kind, has_qos = self._head[0] >> 4, self._head[0] & 6 > 0
-                answers += kind in _ANSWERED or (kind == _PUBLISH and has_qos)
-                if kind == _PUBLISH:
-                    self.published = self._body[: 2 + int.from_bytes(self._body[:2], "big")]
-                self._head = self._body = b""
-        return answers

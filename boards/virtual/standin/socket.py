@@ -6,7 +6,7 @@ import socket as _native
 
 from micropython import const
 
-from standin import Any, errors, parts, radio, ram, routes, select, streams, waiting
+from standin import Any, errors, packets, parts, radio, ram, routes, select, streams, waiting
 from standin.host import chip
 
 AF_INET, SOCK_STREAM, SOCK_DGRAM = 2, 1, 2
@@ -61,6 +61,7 @@ class socket(streams.Stream):  # noqa: N801
         self.transport = self
         self.fd: int = self._unix.fileno()
         self.wanted = 0
+        self.packets = packets.Packets()
         # Unlike a unix socket, a file is closed by the garbage collector, as an ESP32's socket is.
         self._file = open(self.fd, "rb")  # noqa: SIM115
         self._asker: Any = None
@@ -263,11 +264,13 @@ class socket(streams.Stream):  # noqa: N801
         if not chip.wifi_always_on:
             radio.stay_awake()
         try:
-            return self._unix.write(data, start, min(size, _MAX_WRITE))  # type: ignore[no-any-return]
+            count: int | None = self._unix.write(data, start, min(size, _MAX_WRITE))
         except OSError as error:
             if self._connecting(error):
                 return None
             raise errors.from_host(error)
+        self.packets.follow(self.fd, data, start, start + (count or 0))
+        return count
 
     def _connecting(self, error: OSError) -> bool:
         """Where Linux would have the caller try again, macOS says that it is not connected."""

@@ -17,7 +17,7 @@ class Stream(io.IOBase):
     """One of ours. `transport` is the socket below, if nothing of the app's lies between."""
 
     transport: Any = None
-    packets: Any = None  # For `skipping`.
+    shakes_hands = False  # For `skipping`: its last write was part of a TLS handshake.
 
     def ready(self, mask: int, events: int) -> int:
         """Takes what a wait saw on `transport`, and leaves in its `wanted` what to wait for."""

@@ -10,20 +10,7 @@ from collections import namedtuple
 
 import micropython
 
-from standin import (
-    Any,
-    errors,
-    host,
-    loader,
-    machine,
-    network,
-    preempt,
-    ram,
-    select,
-    socket,
-    time,
-    tls,
-)
+from standin import Any, errors, host, loader, preempt, ram, time
 from standin.host import chip
 
 _Uname = namedtuple("_Uname", ("sysname", "nodename", "release", "version", "machine"))
@@ -81,9 +68,8 @@ def install() -> None:
         "_thread": _module("_thread", _thread, start_new_thread=preempt.start_new_thread),
         "__main__": __import__("__main__"),
     }
-    for standin in (machine, network, select, socket, time, tls):
-        name = standin.__name__.split(".")[1]
-        modules[name] = _module(name, standin)
+    for name in ("machine", "network", "select", "socket", "time", "tls"):
+        modules[name] = _module(name, __import__("standin." + name, None, None, True))
     for name in _WITH_U_ALIAS:
         modules["u" + name] = modules[name]
     sys.modules.update(modules)

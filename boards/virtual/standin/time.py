@@ -4,7 +4,7 @@ import time as _native
 
 from micropython import const
 
-from standin import Any, clock, host, waiting
+from standin import Any, clock, errors, host, waiting
 from standin.host import chip, rtc
 
 _MASK = const(0x3FFFFFFF)
@@ -40,10 +40,8 @@ ticks_cpu = ticks_us
 
 
 def sleep_ms(duration_ms: int) -> None:
-    if not isinstance(duration_ms, int):
-        raise TypeError("can't convert %s to int" % type(duration_ms).__name__)
     started_ms = host.now_ms()
-    waiting.wait(_sleeper, max(duration_ms, 0))
+    waiting.wait(_sleeper, max(errors.whole(duration_ms), 0))
     while (left_ms := duration_ms - host.elapsed_ms(started_ms)) > 0:
         waiting.wait(_sleeper, left_ms)
 

@@ -8,7 +8,7 @@ import io
 
 import tls as _native
 
-from standin import Any, errors, ram, streams, time
+from standin import Any, errors, packets, ram, streams, time
 
 _unix: Any = _native
 PROTOCOL_TLS_CLIENT = _unix.PROTOCOL_TLS_CLIENT
@@ -64,7 +64,7 @@ class SSLContext:
 
 class Socket(streams.Stream):
     def __init__(self, session: Any, wire: "_Wire") -> None:
-        self._wire = wire
+        self._wire, self.packets = wire, packets.Packets()
         self._asker = streams.Asker(session)
         self._close, self._write = session.close, session.write
         if isinstance(wire.transport, streams.Stream):
@@ -77,7 +77,9 @@ class Socket(streams.Stream):
         return self._write_some(data, 0 if second < 0 else first, first if second < 0 else second)
 
     def _write_some(self, data: Any, start: int, size: int) -> "int | None":
-        return self._write(data, start, size)  # type: ignore[no-any-return]
+        count: int | None = self._write(data, start, size)
+        self.packets.follow(self._wire.owner, data, start, start + (count or 0))
+        return count
 
     def setblocking(self, blocking: bool) -> None:
         self._wire.transport.setblocking(blocking)

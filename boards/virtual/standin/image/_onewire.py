@@ -2,12 +2,11 @@
 
 import struct
 
-from standin import host, layout, parts, pins, time
+from standin import Any, host, layout, parts, pins, time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Generator
-    from typing import Any
 
     # Yields the level that it leaves on the line, and is sent the level that the line then has.
     Talk = Generator[int, int, Any]

@@ -2,19 +2,14 @@
 
 import struct
 
-from standin import loader
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any
+from standin import Any, loader
 
 INCL, DESC = 1, 2
 _MARK = b"virtual btree 1\n"
 
 
 class _Tree:
-    def __init__(self, stream: "Any", **tuning: int) -> None:
+    def __init__(self, stream: Any, **tuning: int) -> None:
         self._stream = stream
         self._pairs: dict[bytes, bytes] = {}
         stream.seek(0)
@@ -25,24 +20,24 @@ class _Tree:
                 key, value = map(stream.read, struct.unpack("<II", stream.read(8)))
                 self._pairs[key] = value
 
-    def __getitem__(self, key: "Any") -> bytes:
+    def __getitem__(self, key: Any) -> bytes:
         return self._pairs[_octets(key)]
 
-    def __setitem__(self, key: "Any", value: "Any") -> None:
+    def __setitem__(self, key: Any, value: Any) -> None:
         self._pairs[_octets(key)] = _octets(value)
 
     put = __setitem__
 
-    def __delitem__(self, key: "Any") -> None:
+    def __delitem__(self, key: Any) -> None:
         del self._pairs[_octets(key)]
 
-    def __contains__(self, key: "Any") -> bool:
+    def __contains__(self, key: Any) -> bool:
         return _octets(key) in self._pairs
 
-    def get(self, key: "Any", default: object = None) -> object:
+    def get(self, key: Any, default: object = None) -> object:
         return self._pairs.get(_octets(key), default)
 
-    def keys(self, start: "Any" = None, end: "Any" = None, flags: int = 0) -> "Iterator[bytes]":
+    def keys(self, start: Any = None, end: Any = None, flags: int = 0) -> Any:
         found = sorted(self._pairs)
         if start is not None:
             before = len([key for key in found if key < _octets(start)])
@@ -56,10 +51,10 @@ class _Tree:
 
     __iter__ = keys
 
-    def values(self, *bounds: "Any") -> "Iterator[bytes]":
+    def values(self, *bounds: Any) -> Any:
         return (self[key] for key in self.keys(*bounds))
 
-    def items(self, *bounds: "Any") -> "Iterator[tuple[bytes, bytes]]":
+    def items(self, *bounds: Any) -> Any:
         return ((key, self[key]) for key in self.keys(*bounds))
 
     def flush(self) -> None:
@@ -72,7 +67,7 @@ class _Tree:
     close = flush
 
 
-def _octets(text: "Any") -> bytes:
+def _octets(text: Any) -> bytes:
     return bytes(memoryview(text))
 
 

@@ -1,12 +1,9 @@
 """`esp32`."""
 
+from standin import Any
 from standin import loader as _loader
 from standin import parts as _parts
 from standin import ram as _ram
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 HEAP_EXEC, HEAP_DATA = 1, 4
 WAKEUP_ALL_LOW, WAKEUP_ANY_HIGH = False, True
@@ -37,15 +34,15 @@ def gpio_deep_sleep_hold(enable: bool) -> None:
     pass
 
 
-def wake_on_ext0(pin: "Any", level: bool = WAKEUP_ALL_LOW) -> None:
+def wake_on_ext0(pin: Any, level: bool = WAKEUP_ALL_LOW) -> None:
     _parts.ask("wake_on", 2, [pin.number] if pin else [], bool(level))
 
 
-def wake_on_ext1(pins: "Any", level: bool = WAKEUP_ALL_LOW) -> None:
+def wake_on_ext1(pins: Any, level: bool = WAKEUP_ALL_LOW) -> None:
     _parts.ask("wake_on", 3, [pin.number for pin in pins or ()], bool(level))
 
 
-def wake_on_gpio(pins: "Any", level: bool = WAKEUP_ALL_LOW) -> None:
+def wake_on_gpio(pins: Any, level: bool = WAKEUP_ALL_LOW) -> None:
     _parts.ask("wake_on", 7, [pin.number for pin in pins or ()], bool(level))
 
 
@@ -58,7 +55,7 @@ class NVS:
     def set_i32(self, key: str, value: int) -> None:
         _parts.ask("nvs_set", self._namespace, key, value)
 
-    def set_blob(self, key: str, value: "Any") -> None:
+    def set_blob(self, key: str, value: Any) -> None:
         _parts.ask("nvs_set", self._namespace, key, data=value)
 
     def get_i32(self, key: str) -> int:
@@ -78,7 +75,7 @@ class NVS:
     def commit(self) -> None:
         pass
 
-    def _get(self, key: str, kind: "Any") -> "Any":
+    def _get(self, key: str, kind: Any) -> Any:
         value = _parts.ask("nvs_get", self._namespace, key)
         if not isinstance(value, kind):
             raise OSError(*_NOT_FOUND)

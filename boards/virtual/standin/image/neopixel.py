@@ -2,9 +2,7 @@
 
 from machine import bitstream
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from standin import Any
 
 _TIMINGS_NS = ((800, 1700, 1600, 900), (400, 850, 800, 450))
 
@@ -12,7 +10,7 @@ _TIMINGS_NS = ((800, 1700, 1600, 900), (400, 850, 800, 450))
 class NeoPixel:
     ORDER = (1, 0, 2, 3)
 
-    def __init__(self, pin: "Any", n: int, bpp: int = 3, timing: "Any" = 1) -> None:
+    def __init__(self, pin: Any, n: int, bpp: int = 3, timing: Any = 1) -> None:
         self.pin, self.n, self.bpp = pin, n, bpp
         self.buf = bytearray(n * bpp)
         self.timing = _TIMINGS_NS[bool(timing)] if isinstance(timing, int) else timing
@@ -21,14 +19,14 @@ class NeoPixel:
     def __len__(self) -> int:
         return self.n
 
-    def __setitem__(self, index: int, colour: "Any") -> None:
+    def __setitem__(self, index: int, colour: Any) -> None:
         for channel in range(self.bpp):
             self.buf[index * self.bpp + self.ORDER[channel]] = colour[channel]
 
     def __getitem__(self, index: int) -> "tuple[int, ...]":
         return tuple(self.buf[index * self.bpp + place] for place in self.ORDER[: self.bpp])
 
-    def fill(self, colour: "Any") -> None:
+    def fill(self, colour: Any) -> None:
         for index in range(self.n):
             self[index] = colour
 

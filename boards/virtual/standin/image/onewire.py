@@ -2,11 +2,9 @@
 
 import _onewire
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from standin import Any
 
-_bus: "Any" = _onewire
+_bus: Any = _onewire
 
 
 class OneWireError(Exception):
@@ -16,7 +14,7 @@ class OneWireError(Exception):
 class OneWire:
     SEARCH_ROM, MATCH_ROM, SKIP_ROM = 0xF0, 0x55, 0xCC
 
-    def __init__(self, pin: "Any") -> None:
+    def __init__(self, pin: Any) -> None:
         self.pin = pin
         pin.init(pin.OPEN_DRAIN, pin.PULL_UP)
 

@@ -2,9 +2,7 @@
 
 import tls
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from standin import Any
 
 PROTOCOL_TLS_CLIENT, PROTOCOL_TLS_SERVER = tls.PROTOCOL_TLS_CLIENT, tls.PROTOCOL_TLS_SERVER
 CERT_NONE, CERT_OPTIONAL, CERT_REQUIRED = tls.CERT_NONE, tls.CERT_OPTIONAL, tls.CERT_REQUIRED
@@ -18,7 +16,7 @@ class SSLContext:
     def load_cert_chain(self, certfile: "str | bytes", keyfile: "str | bytes") -> None:
         self._context.load_cert_chain(_content(certfile), _content(keyfile))
 
-    def load_verify_locations(self, cafile: "Any" = None, cadata: "Any" = None) -> None:
+    def load_verify_locations(self, cafile: Any = None, cadata: Any = None) -> None:
         self._context.load_verify_locations(_content(cafile) if cafile else cadata)
 
     def wrap_socket(
@@ -27,7 +25,7 @@ class SSLContext:
         server_side: bool = False,
         do_handshake_on_connect: bool = True,
         server_hostname: "str | None" = None,
-    ) -> "Any":
+    ) -> Any:
         self._context.verify_mode = self.verify_mode
         return self._context.wrap_socket(
             sock,
@@ -40,13 +38,13 @@ class SSLContext:
 def wrap_socket(
     sock: object,
     server_side: bool = False,
-    key: "Any" = None,
-    cert: "Any" = None,
+    key: Any = None,
+    cert: Any = None,
     cert_reqs: int = tls.CERT_NONE,
     cadata: "bytes | None" = None,
     server_hostname: "str | None" = None,
     do_handshake: bool = True,
-) -> "Any":
+) -> Any:
     context = SSLContext(tls.PROTOCOL_TLS_SERVER if server_side else tls.PROTOCOL_TLS_CLIENT)
     context.verify_mode = cert_reqs
     if cert:
