@@ -48,7 +48,7 @@ class Packets:
                     self._body += memoryview(data)[at:][: min(size, _KEPT_BYTES - len(self._body))]
                 self._left, at = self._left - size, at + size
             else:
-                self._take_header(memoryview(data)[at] if type(data) is str else data[at])
+                self._take_header((data.encode() if type(data) is str else data)[at])
                 at += 1
             if self._shift == _IN_BODY and not self._left:
                 self._finish(fd)

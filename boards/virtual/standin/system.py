@@ -69,7 +69,7 @@ def install() -> None:
         "__main__": __import__("__main__"),
     }
     for name in ("machine", "network", "select", "socket", "time", "tls"):
-        modules[name] = _module(name, __import__("standin." + name, None, None, True))
+        modules[name] = _module(name, __import__("standin." + name, None, None, [""]))
     for name in _WITH_U_ALIAS:
         modules["u" + name] = modules[name]
     sys.modules.update(modules)

@@ -4,7 +4,7 @@ import sys
 from io import StringIO
 
 # Frames that every task and app has.
-_CALLERS = ("core/loop.py", "in aside", "/launch.py", "/trial.py", "mqtrial", "mqstart")
+_CALLERS = ("core/loop.py", "in aside", "/launch.py", "/trial.py", "mqtrial", "mqstart", "mqtap")
 
 
 def summary(error: BaseException) -> str:

@@ -23,7 +23,7 @@ _STEPS = {
 _RESET = re.compile(r"rst:0x(?!.*SLEEP)|MPY: soft reboot")
 _NOT_THE_APPS = re.compile(
     r'.*mqtap \w+ \{.*\}$|MicroPython v\S+.*; |Type "help\(\)" |>>> $'
-    r'|mqmarks \{|  File "(mqtap["/]|mq(start|marks)\.py"|mqnode/(\w+/)?launch\.py")'
+    r'|mqmarks \{|  File "(mq(start|marks)\.py"|mqnode/(\w+/)?launch\.py")'
 )
 _DEAD_TASK = "Task exception wasn't retrieved"
 _LINES_SHOWN = 8

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import filterfalse
 
 from mqrig.errors import RigError
 from mqrig.node.lines import LogLine
@@ -10,6 +11,8 @@ from mqrig.util.mailbox import Mailbox
 MAX_LINES = 20_000
 MAX_LINE_BYTES = 2048
 _LINES_IN_ERROR = 10
+# The tap stands in for what is C on a board. Its frames have only the linker's lines and names.
+_TAPS_FRAME = re.compile(rb'  File "mqtap["/]')
 
 
 class LogTimeout(RigError):
@@ -28,7 +31,7 @@ class BoardLog(Mailbox[LogLine]):
         """Take bytes as they come off the wire. Overlong lines are split."""
         with self._changed:
             *lines, self._unfinished = (self._unfinished + data).split(b"\n")
-            for line in lines:
+            for line in filterfalse(_TAPS_FRAME.match, lines):
                 self._add_in_pieces(line.strip(b"\r"))
             if len(self._unfinished) > MAX_LINE_BYTES:
                 self.end_line()

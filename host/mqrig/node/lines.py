@@ -81,11 +81,11 @@ class Traceback:
 
     @property
     def frames(self) -> list[tuple[str, int]]:
-        """File and line from the innermost outward, without the launcher's and the tap's."""
+        """File and line from the innermost outward, without the launcher's and the marks'."""
         found = filter(None, map(_FRAME.match, self.lines))
         frames = [(_DEPLOYED_FOLDER.sub("", each[1]), int(each[2])) for each in found]
         inner = itertools.takewhile(lambda frame: not _LAUNCHER.search(frame[0]), frames[::-1])
-        return [frame for frame in inner if not {"mqtap", "mqmarks.py"} & {*frame[0].split("/")}]
+        return [frame for frame in inner if frame[0] != "mqmarks.py"]
 
     @property
     def place(self) -> str:

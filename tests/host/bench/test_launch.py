@@ -136,12 +136,15 @@ def test_a_client_that_awaits_a_greeting_is_refused_and_does_not_hang(tmp_path):
     async def main():
         clients = blocks(), blocks_with_tls(), reads(), polls(), awaits()
         ends = await asyncio.gather(*clients, return_exceptions=True)
+        for end in ends:
+            __import__("sys").print_exception(end)
         print("no mail:", [end.errno == __import__("errno").EHOSTUNREACH for end in ends])
     node.on_connect(lambda: asyncio.run(main()))
     """
     with Bench(app=app_with(tmp_path, body)) as bench:
         bench.start()
         assert bench.board.log.wait_for("no mail").text == f"no mail: {[True] * 5}"
+        assert re.findall(r"in blocks\n(\w+)", bench.board.log.text()) == ["OSError"]
         assert re.search(r"mail.invalid:\d+ was neither", refusals(bench.board.log, 0)[0])
 
 
@@ -190,7 +193,7 @@ def test_on_somebodys_broker_its_own_topics_move(tmp_path):
                 assert pongs.wait().text == topic
             bench.client.publish(bench.topic("app/config"))
             assert pongs.wait().text == bench.topic("app/config")
-            bench.board.log.wait_for("pong failed")
+            assert "mqtap" not in bench.board.log.wait_for("pong failed").text
         assert overheard.drain() == []
         assert retained(broker.address) == {}
 

@@ -37,7 +37,7 @@ def test_what_micropython_really_prints(tmp_path):
 
 def test_the_launcher_and_the_tap_are_not_the_apps_place():
     outer = [("main.py", 9), ("mqstart.py", 30), ("/mqrig/app-0a1b2c3d/main.py", 17)]
-    (found,) = tracebacks(printed(*outer, ("umqtt/simple.py", 178), ("mqtap/socket.py", 4)))
+    (found,) = tracebacks(printed(*outer, ("umqtt/simple.py", 178), ("mqmarks.py", 4)))
     assert found.frames == [("umqtt/simple.py", 178), ("main.py", 17)]
 
 
