@@ -175,9 +175,10 @@ class NodeApp(DeployedNode, StartedApp):
         marks = bench.node.mark(), bench.board.log.mark()
         bench.control("reconnect")
         online = bench.wait_online(*marks)
-        if online.text == "online":  # No report follows `sleeping`.
-            # Not from the mark: the report of the connection before may have come after that.
-            bench.node.wait("info", since=bench.node.mark_of(online))
+        if online.text == "sleeping":
+            raise RigError("the node went to sleep")
+        # Not from the mark: the report of the connection before may have come after that.
+        bench.node.wait("info", since=bench.node.mark_of(online))
         self._count("connect_ms")
 
     def _wake(self) -> None:
