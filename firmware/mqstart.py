@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 settings_folder = ""
 """Where node.json and the certificates are, with a final slash."""
 app_failed = False
+app_has_rtc = False
+"""It writes to RTC memory itself, so mqnode keeps out of that."""
 info: "dict[str, object]" = {}
 """For the node's topic of that name."""
 
@@ -28,6 +30,7 @@ def prepare(
     node: bool = False,
     tap: bool = False,
     loan: bool = False,
+    rtc: bool = False,
     built_in: "tuple[str, ...]" = (),
     own: "tuple[str, ...]" = (),
     roots: "tuple[str, ...]" = (),
@@ -39,7 +42,8 @@ def prepare(
     `built_in` are modules that the app takes from the image, and `own` those that it replaces.
     `roots` are the certificates of a node that uses TLS.
     """
-    global settings_folder, _heap_anchor
+    global settings_folder, app_has_rtc, _heap_anchor
+    app_has_rtc = rtc
     ours = uos.listdir("mqrig")
     if version:
         info["version"] = version

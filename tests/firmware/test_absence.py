@@ -27,7 +27,6 @@ def mark(payload):
 """
 # A wake begins when the test says so.
 GATE = "import sys\nprint('at the gate')\nkey = sys.stdin.read(1)\n"
-WRITE_RTC = "import machine\nmachine.RTC().memory(b'7')\n"
 NAP = COMMANDS + GATE + "node.sleep(1)"
 
 
@@ -208,6 +207,54 @@ def test_a_broker_that_lost_the_session_is_reported(field):
     assert "the broker kept no session" in wake(field)
 
 
+def test_a_broker_that_restores_an_older_save_runs_no_command_again(tmp_path):
+    options = {"persistence": "true", "persistence_location": f"{tmp_path}/"}
+    with Mosquitto(options=options) as broker, Field(broker, tmp_path) as field:
+
+        def restart(save=None):
+            broker.stop()
+            if save:
+                (tmp_path / "mosquitto.db").write_bytes(save)
+            save = (tmp_path / "mosquitto.db").read_bytes()
+            broker.start()
+            return save
+
+        def command(payload):
+            with Client(broker.address) as client:
+                client.publish(field.topic("set/pump"), payload)
+
+        asleep(field)
+        command("once")
+        save = restart()
+        wake(field)
+        for _ in range(3):
+            restart(save)
+            assert "dropped the command pump" in wake(field)
+        command("next")
+        wake(field)
+        assert ran(field) == ["once", "next"]
+
+
+@pytest.mark.parametrize("sign", ["log", "status"])
+def test_a_command_runs_that_is_sent_as_soon_as_the_node_says_it_is_back(field, sign):
+    # The node's status leaves, and so comes back, only when the test lets it.
+    hold = f"node.on_connect(lambda: exec({GATE!r}))\n"
+    field.start(COMMANDS + hold + "node.run()").log.wait_for("at the gate", 30)
+    field.board.type(b".")
+    field.wait_status("online")
+    field.proxy.refuse()
+    field.proxy.reset()
+    field.wait_status("offline")
+    mark = field.log.mark()
+    field.proxy.heal()
+    field.log.wait_for("at the gate", 30, mark)
+    assert "online as" not in field.log.text(mark)
+    field.board.type(b".")
+    field.log.wait_for("online as", 30, mark) if sign == "log" else field.wait_status("online")
+    send(field, "pump", "fresh")
+    field.until(lambda: ran(field) == ["fresh"])
+
+
 def test_where_live_messages_overtake_only_a_planned_wake_resumes(field):
     asleep(field, broker={"session": "asleep", "keepalive_s": 60})
     wake(field)
@@ -278,10 +325,28 @@ def test_no_request_keeps_a_node_awake_for_good(field, ahead_s, words):
     field.until(lambda: logged(field, words))
 
 
-@pytest.mark.parametrize("app", [PRELUDE + WRITE_RTC, WRITE_RTC + PRELUDE], ids=["late", "early"])
-def test_an_app_that_writes_rtc_memory_is_told(field, app):
-    field.start(app + "node.sleep(60_000)", prelude="")
-    field.until(lambda: logged(field, "use node.remember"))
+COUNT = """
+import machine
+count = int(machine.RTC().memory() or 0) + 1
+machine.RTC().memory(str(count))
+"""
+# No deploy can see this, as in a module that comes compiled.
+HIDDEN_COUNT = COUNT.replace("machine.RTC().memory(", "getattr(machine.RTC(), 'memory')(")
+
+
+@pytest.mark.parametrize("app", [PRELUDE + COUNT, HIDDEN_COUNT + PRELUDE], ids=["seen", "hidden"])
+def test_an_apps_own_rtc_memory_is_left_alone_and_the_nodes_state_lasts_too(field, app):
+    asleep(field, app + COMMANDS + GATE + "node.telemetry(count)\nnode.sleep(1)", prelude="")
+    send(field, "pump", "on")
+    wake(field)
+    send(field, "pump", "late")
+    power_cut(field)
+    wake(field)
+    first, second, third = field.wait("telemetry", 3)
+    assert [each["data"] for each in (first, second, third)] == [1, 2, 1]
+    assert (second["run"], second["n"]) == (first["run"], first["n"] + 1)
+    assert third["run"] != first["run"]
+    assert ran(field) == ["on"]
 
 
 def test_the_filter_of_an_earlier_app_leaves_the_session(tmp_path):

@@ -1,7 +1,12 @@
-"""Small state, as JSON: in files that a power cut leaves either old or new, and in RTC memory."""
+"""Small state, as JSON: in files that a power cut leaves either old or new, and in RTC memory.
+
+RTC memory is one block. Where the app writes to that itself, what would be kept there stays in RAM,
+and an orderly end hands it to the next boot in a file. Any other end is then like a power cut.
+"""
 
 import json
 import os
+import sys
 
 import machine
 
@@ -9,13 +14,15 @@ from mqnode.base import Any, const, log
 from mqnode.base.checks import to_json
 
 # The library's own state. RTC memory also has "sent <name>" for each outbox.
-FILES = "clock fallback nonces numbers parked subscribed unsent-log wifi"
+FILES = "clock fallback nonces numbers parked rtc subscribed unsent-log wifi"
 RTC_KEYS = """call clock crash crashes dropped fallback missed_wakes no_notice numbers quiet_wakes
     receipts refused resets
     awake_used leftovers log_level log_saved no_session slept_well"""
 _APP_BYTES = const(1000)  # RTC memory has 2 kB, and the library needs half.
 _MARK = b"mqnode1"
+_HANDED_OVER = "mqnode-data/rtc.json"
 _remembered: dict[str, Any] | None = None
+_is_ending = False
 
 
 def load(path: str, kind: type = dict) -> Any:
@@ -71,10 +78,19 @@ def recall(key: str) -> Any:
 def remember(key: str, value: object) -> None:
     global _remembered
     values = _rtc() | {key: value}  # A copy, or one that does not fit would keep all others out.
-    if not (machine.RTC().memory() or _MARK).startswith(_MARK):
-        log.warn("mqnode writes over what the app put in RTC memory; use node.remember")
-    machine.RTC().memory(_MARK + json.dumps(values).encode())
+    text = _MARK + json.dumps(values).encode()
+    if not _is_rtc_the_apps():
+        machine.RTC().memory(text)
+    elif _is_ending:
+        save(_HANDED_OVER, text)
     _remembered = values
+
+
+def hand_over(key: str, value: object) -> None:
+    """The last `remember` before RAM is lost. Any later one is safe too."""
+    global _is_ending
+    _is_ending = True
+    remember(key, value)
 
 
 def remember_for_app(key: str, value: object) -> None:
@@ -98,11 +114,22 @@ def _read(path: str) -> Any:
     return value
 
 
+def _is_rtc_the_apps() -> bool:
+    """A deploy has looked at its source, since the app may read before it first writes."""
+    is_claimed = getattr(sys.modules.get("mqstart"), "app_has_rtc", False)
+    return is_claimed or not (machine.RTC().memory() or _MARK).startswith(_MARK)
+
+
 def _rtc() -> dict[str, Any]:
     global _remembered
     if _remembered is None:
         _remembered = {}
         stored = machine.RTC().memory()
+        if not stored.startswith(_MARK):
+            stored = (load(_HANDED_OVER, str) or "").encode()
+            remove(_HANDED_OVER)
+        elif _is_rtc_the_apps():  # Since an update.
+            machine.RTC().memory(b"")
         # The reset button counts as power-on: it restarts the clock but can spare the memory.
         if stored.startswith(_MARK) and machine.reset_cause() != machine.PWRON_RESET:
             try:

@@ -40,10 +40,10 @@ class Sleep:
         except Exception as error:  # Whatever went wrong, staying awake would drain the battery.
             log.error("sleep failed to report: %r" % error)
         try:
+            store.remember("crashes", None)
             if was_running:
                 shutdown.close(loop)
                 shutdown.save_log(loop)
-            store.remember("crashes", None)
         except Exception as error:
             log.error("sleep failed to save: %r" % error)
         log.info("sleeping for %d ms" % duration_ms)
@@ -104,9 +104,11 @@ class Sleep:
         loop.sender.reporter.request("health")  # At the connect, the readings were still a backlog.
         facts = {"sleep_ms": duration_ms, "awake_ms": awake_ms}
         loop.sender.reporter.inform(dict(facts, next_due_s=(duration_ms + 999) // 1000))
-        if shutdown.say_goodbye(loop, "sleeping", deadline_ms):
+        session, learnt = loop.sender.session, loop.link.learnt
+        if session and shutdown.say_goodbye(loop, "sleeping", deadline_ms):
             due_ms = loop.clock.steady_ms() + duration_ms + _START_MS
-            store.remember("slept_well", [loop.link.learnt["session"], due_ms])
+            ids = session.received_id, learnt.get("counts_on")
+            store.remember("slept_well", [learnt["session"], due_ms, ids])
         return duration_ms
 
     def _deliver(self, deadline_ms: int, grace_ms: int) -> dict[str, float]:

@@ -26,7 +26,8 @@ class Dialer:
         self._settings = settings = link.context.settings
         self.wifi, self.broker = link.wifi, settings["broker"]
         # For a while this is the wake that an orderly sleep announced, but only once.
-        left, due_ms = store.recall("slept_well") or (None, 0)
+        self._ids: Any
+        left, due_ms, self._ids = store.recall("slept_well") or (None, 0, None)
         if left:
             store.remember("slept_well", None)
         is_due = chip.reset_cause() == "deep-sleep" and link.context.clock.steady_ms() < due_ms
@@ -95,7 +96,7 @@ class Dialer:
         if self._fallback:
             self._fallback.succeeded()
         facts = self._settings["id"], self.broker["host"], self.broker["port"], total_ms
-        log.info("online as %s at %s:%d in %d ms" % facts)
+        (resume.say_when_live if resume else log.info)("online as %s at %s:%d in %d ms" % facts)
         self.phase = "online"
 
     def _resume(self, reporter: Any) -> Any:
@@ -112,7 +113,8 @@ class Dialer:
             return None
         from mqnode.mqtt.resume import Resume
 
-        return Resume(link, reporter, left == self._session_name())
+        ids = self._ids if left == self._session_name() else None
+        return Resume(link, self.learnt, reporter, ids)
 
     def _session_name(self) -> str:
         return "at %d" % self.learnt.get("broker", 0)

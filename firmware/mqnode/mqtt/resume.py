@@ -16,10 +16,11 @@ _BUILT_IN = ("status", "set/#", "probe/in/+", "update/in", "awake")
 
 
 class Resume:
-    def __init__(self, link: Any, reporter: Any, on_time: bool) -> None:
-        """`on_time` is for the wake after an orderly sleep, when nothing that waited has run."""
+    def __init__(self, link: Any, learnt: Any, reporter: Any, ids: Any) -> None:
+        """Only the wake after an orderly sleep has `ids`; see `_check_for_replay`."""
         self._link, self._router, self._reporter = link, link.router, reporter
-        self._on_time, self.refused = on_time, link.router.refused
+        self._on_time, self.refused = bool(ids), link.router.refused
+        self._learnt, self._ids, self._greeting = learnt, ids, ""
         self._busy = self._skipped = self._is_live = False
 
     def drain(self, session: Any, asked: dict[str, Any]) -> Steps:
@@ -31,7 +32,6 @@ class Resume:
         if not session.resumed:
             session.hand_to(self._router)
             return
-        self._learnt = self._link.learnt
         self._looks = self._link.context.schedule.add(self._look, _PATIENCE_MS, _PATIENCE_MS)
         while self._busy and uptime_ms() < end_ms:
             self._busy = False
@@ -39,8 +39,17 @@ class Resume:
             while session.pinged and uptime_ms() < end_ms:
                 yield
 
+    def say_when_live(self, text: str) -> None:
+        """Whoever reads that the node is online may send it a command at once."""
+        if self._session.resumed and not self._on_time:
+            self._greeting = text
+        else:
+            log.info(text)
+
     def deliver(self, topic: bytes, payload: bytes, flags: int) -> None:
         router, name = self._router, self._router.topics.name_of(topic)
+        if self._ids and flags & _QOS:
+            self._check_for_replay(self._link.session.received_id)
         is_live = not self._link.session.resumed or (self._is_live and flags & _QOS)
         if is_live or flags & 1:  # What is retained has no age.
             router.deliver(topic, payload, flags)
@@ -55,7 +64,20 @@ class Resume:
             self._skipped = True
         self._busy = True
 
+    def _check_for_replay(self, first_id: int) -> None:
+        """A broker that crashed may restore an older save, with commands that have run since.
+
+        Mosquitto's packet ids count on from one wake to the next, so then they go back.
+        Other brokers start theirs afresh, and are never seen to count on.
+        """
+        (last_id, counted_on), self._ids = self._ids, None
+        went_back = counted_on and (last_id - first_id) % 65535 < 32768
+        self._learnt["counts_on"] = went_back or first_id == last_id + 1 > 1
+        self._on_time = not went_back
+
     def _pass_marker(self) -> None:
+        if self._greeting and not self._is_live:
+            log.info(self._greeting)
         status = self._reporter.status_topic.decode()
         if self._is_live or not (self._busy and self._skipped and status in self._asked):
             self._end()

@@ -29,7 +29,7 @@ class Session:
         self.transport, self.codec = transport, Codec()
         self.accepted = self.closed = self.unread = self.pinged = False
         self.resumed = False
-        self.oversize = self.refusal = self._last_id = self._writes = 0
+        self.oversize = self.refusal = self.received_id = self._last_id = self._writes = 0
         self.inflight: dict[int, Any] = {}
         self.subscribing: dict[int, str] = {}
         self._gaps, self._router, self._acked = gaps, router, acked
@@ -149,8 +149,10 @@ class Session:
         if self.accepted == (kind == CONNACK):
             raise LinkError("the broker sent a packet out of turn")
         if kind & 0xF0 == PUBLISH:
-            topic, packet = self.codec.decode(packet)
-            self._router.deliver(topic, packet, kind)
+            topic, payload = self.codec.decode(packet)
+            if kind & 2:
+                self.received_id = packet[-len(payload) - 2] << 8 | packet[-len(payload) - 1]
+            self._router.deliver(topic, payload, kind)
         elif kind == PUBACK:
             self._writes = 0
             self._acked(self.inflight.pop(packet[2] << 8 | packet[3], None))

@@ -174,7 +174,7 @@ class Sender:
     def save(self) -> None:
         for each in self.stores + ([self.parking] if self.parking else []):
             each.save()
-        store.remember("dropped", self.dropped())  # A wake without a network cannot report it.
+        store.hand_over("dropped", self.dropped())  # A wake without a network cannot report it.
 
     def _fill(self) -> None:
         session, self._clear = self.session, False

@@ -15,6 +15,7 @@ import functools
 import hashlib
 import json
 import platform
+import re
 import shutil
 import time
 from dataclasses import dataclass, field, replace
@@ -192,6 +193,7 @@ class Bundle:
             "node": self.app.uses_mqnode,
             "tap": "tap" in self.config,
             "loan": self.loan,
+            "rtc": bool(re.search(r"\.memory\(\s*[^\s)]", self.app.source)),
             "built_in": tuple(sorted(_SOUGHT_ON_FLASH & self.app.outside_imports.keys())),
             "own": tuple(sorted(_IMPORTED_FIRST & tops)),
             "roots": tuple(broker["ca"]) if self.app.uses_mqnode and broker.get("tls") else (),

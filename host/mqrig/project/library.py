@@ -44,7 +44,7 @@ _PAGES = {
         keep_from is_verbose remember_for_app Node.load Node.save Node.recall Node.remember
         Router.spare_queue Node._path Node.run_async Node.hold_readings""",
     "_state": """lookup.* reset_cause store.load save _read recall _rtc remove make_folder listing
-        remember Clock.keep Reporter.inform Readings._reserve""",
+        remember _is_rtc_the_apps Clock.keep Reporter.inform Readings._reserve""",
     "_time": """sntp.* eras.* Clock.set Clock.move Clock.settle Clock.ask_now Clock.save_proven
         Reporter._redate""",
     "_served": """Services._probe Services._receipt Services._update Services._end_update
@@ -59,7 +59,7 @@ _PAGES = {
     "_rate": "rate.*",
     "_end": """Node.stop Node.sleep Loop.halt Sender.save Outbox.save Outbox.pause
         Readings.save Journal.note_start Reporter.announce Reporter.has_news Codec.disconnect
-        Watchdog.force Watchdog.relax""",
+        Watchdog.force Watchdog.relax hand_over""",
 }
 # Attributes of objects that the source types as `Any`. No foreign object may have one.
 _INNER = """acked await_clock disk doubt drops flash_bytes handshake is_lost is_running

@@ -26,7 +26,7 @@ def test_what_waited_at_qos_0_is_skipped_also_behind_the_first_status():
     node, session, got = Node(fakes.settings(id="n")), Session(), []
     node.command("pump")(got.append)
     node.subscribe("weather", lambda *message: got.append(message[1]))
-    session.router = resume = Resume(node.link, node.loop.sender.reporter, False)
+    session.router = resume = Resume(node.link, {}, node.loop.sender.reporter, None)
     node.link.session, node.link.phase = session, "online"
     list(resume.drain(session, node.router.connected()))
 

@@ -60,7 +60,7 @@ class Machine:
         return self
 
     def memory(self, content=None):
-        self.kept = content or self.kept
+        self.kept = self.kept if content is None else content
         return self.kept
 
     def datetime(self, fields):
@@ -84,7 +84,7 @@ def reboot(cause):
     if cause == machine.PWRON_RESET:
         time.rtc_lead_us = -time.now_us
     # A real reset clears the modules' RAM.
-    store._remembered = None  # noqa: SLF001
+    store._remembered, store._is_ending = None, False  # noqa: SLF001
     loader._holds.clear()  # noqa: SLF001
     uptime._tick, uptime._total_ms = time.ticks_ms(), 0  # noqa: SLF001
     log.recent.clear()
