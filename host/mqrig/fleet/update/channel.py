@@ -13,6 +13,7 @@ from mqrig.errors import CheckFailed, RigError
 from mqrig.fleet.update.seal import unwrap, wrap
 from mqrig.mqtt.client import Client, Inbox, Message
 from mqrig.node.fleet import CLOCK_DRIFT, NodeState
+from mqrig.node.forms import to_default
 from mqrig.node.topics import Topics
 from mqrig.project.keys import names_for, node_key
 from mqrig.util.deadline import Deadline
@@ -98,8 +99,10 @@ class NodeAtBroker(NodeState):
 
     def _hear(self, message: Message) -> None:
         self._retains |= message.retained
-        self.receive(message)
-        self._inbox.put(replace(message, topic=self._names[message.topic]))
+        if (name := self._names[message.topic]) != "update/out":  # That one is no JSON.
+            [(_, plain)] = to_default(self.topics.layout, name, message.payload)
+            self.take(name, replace(message, payload=plain))
+        self._inbox.put(replace(message, topic=name))
 
 
 class Channel:

@@ -65,6 +65,7 @@ class Fleet(ExitStack):
         self._settings, self._key, self._url = settings, key, url
         self._moved_from = {} if prefix is None else {"prefix": prefix}
         self._clients: dict[BrokerAddress, Client] = {}
+        self._owns: dict[str, Settings] = {}
         self._connecting = threading.Lock()
         self._cancelled, self._stopped = threading.Event(), threading.Event()
 
@@ -240,10 +241,12 @@ class Fleet(ExitStack):
         return channel
 
     def _own(self, node_id: str) -> Settings:
-        return change_settings(self._settings.device(node_id), {"id": node_id})
+        if node_id not in self._owns:
+            self._owns[node_id] = change_settings(self._settings.device(node_id), {"id": node_id})
+        return self._owns[node_id]
 
     def _here(self, own: Settings) -> Settings:
-        return change_settings(own, self._moved_from)
+        return change_settings(own, self._moved_from) if self._moved_from else own
 
     def _address(self, own: Settings) -> BrokerAddress:
         if address := self._settings.broker_of(own, self._url):

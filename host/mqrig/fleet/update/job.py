@@ -120,7 +120,7 @@ class Update:
             raise self._rolled_back(greeting)
         board = self._channel.files()
         if board.launcher == self._launcher != b"":
-            self._tidy()
+            self._tidy(board)
             return f"runs {self._version}; {self._summary}"
         if self._starts and board.launcher != self._old_launcher:
             raise CheckFailed(f"left at {greeting.version}, which it was given during the trial")
@@ -155,10 +155,12 @@ class Update:
 
     def _offer(self, board: BoardFiles, greeting: Greeting) -> str:
         bundle = for_update(board, self._bundle, self._terms.login).with_key(self._channel.key)
-        change, self._version = FilePlan(board, bundle, math.inf), bundle.version
+        # The library is answering us, and to list it would take a sixth of all requests.
+        change = FilePlan(board, bundle, math.inf, sound=board.folder("library"))
+        self._version = bundle.version
         if not change.switches:
             if not self._terms.dry_run:  # One that was called off would start at the next boot.
-                self._tidy()
+                self._tidy(board)
             return self._runs_already(greeting.version)
         if change.drops_boot:
             raise BoardRefused(
@@ -216,10 +218,10 @@ class Update:
         change.board.put(TRIAL, change.launcher)
         self._channel.ask("restart")
 
-    def _tidy(self) -> None:
+    def _tidy(self, board: BoardFiles | None = None) -> None:
         self._progress.stage = "tidying"
         with suppress(Interrupted, BoardRefused):  # Then the next update does it.
-            board = BoardFiles(self._channel)
+            board = board or BoardFiles(self._channel)
             board.remove(leftovers(board))
             fill_reserve(board, self._bundle.with_key(self._channel.key))
 
