@@ -3,11 +3,11 @@
 from _thread import get_ident
 from time import ticks_diff, ticks_us
 
-from micropython import const, schedule
+from micropython import schedule
 
 import mqmarks
 from mqgaps import Recording
-from mqtap.base import Any, Callable
+from mqtap.base import Any, Callable, const
 
 COMPUTING, WAIT, TAP = "computing", "(wait)", "(tap)"
 OTHER_SOCKET, SLEEP, TIMER = "other socket", "time.sleep", "timer callback"

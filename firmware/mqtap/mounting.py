@@ -12,6 +12,7 @@ _moved: "dict[object, tuple[object, bytes]]" = {}
 _handlers: list[tuple[Any, Any]] = []  # It also knows a handler that it is given again.
 
 
+@rig.at_start
 def install_mounting() -> None:
     """The parameters are spelt out, since passing on `*arguments` would allocate at every call."""
     kind: Any = Node

@@ -10,7 +10,8 @@ from mqtap import addresses, rig
 from mqtap.base import Any
 
 
-def install_offline() -> None:
+@rig.at_start
+def _install() -> None:
     rig.replace("socket", socket, socket=_Datagrams, getaddrinfo=addresses.look_up)
     if "http" in rig.settings["tap"]:
         requests: Any = __import__("requests")

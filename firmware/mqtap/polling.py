@@ -3,7 +3,7 @@
 import select as _select
 from time import ticks_diff, ticks_ms, ticks_us
 
-from mqtap import holders, rig
+from mqtap import rig
 from mqtap.base import Any, const
 from mqtap.gaps import LISTENING, WAIT, gaps
 from mqtap.sockets import Socket
@@ -16,7 +16,8 @@ _ONE_SHOT = const(1)
 _wakes_on_arrival = True
 
 
-def install_polling() -> None:
+@rig.at_start
+def _install() -> None:
     global _wakes_on_arrival
     # An ESP32's poll looks once in 10 ms, however short its timeout. That time is a gap.
     _wakes_on_arrival = min(_poll_us() for _ in range(4)) < 5000
@@ -74,7 +75,7 @@ class Poll:
         """Returns what is ready, and whether a connection has bytes that may be the app's."""
         cause, wait_ms = self._look(wait_ms)
         if cause == WAIT:
-            holders.announce_pause(wait_ms)
+            rig.announce_pause(wait_ms)
         before = gaps.switch(cause)
         try:
             ready = self._real.poll(wait_ms)

@@ -3,14 +3,9 @@
 import json
 from time import sleep_ms, ticks_diff, ticks_us
 
-from micropython import const
-
 from mqgaps import Recording
+from mqtap.base import Any, const
 from mqtap.gaps import SLEEP, WAIT, gaps
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _MAX_PUBACKS = const(100)
 

@@ -3,9 +3,13 @@
 import json
 import sys
 
-from mqtap.base import Any
+from mqtap.base import Any, Callable, const
+
+_LONG_PAUSE_MS = const(2000)
 
 settings: dict[str, Any] = {}
+installers: "list[Callable[[], None]]" = []
+at_start = installers.append  # As a decorator it keeps no name, so the heap is freed of what ran.
 
 
 def say(event: str, **facts: object) -> None:
@@ -13,8 +17,15 @@ def say(event: str, **facts: object) -> None:
     sys.stdout.write("mqtap %s %s\n" % (event, json.dumps(facts)))
 
 
+def announce_pause(duration_ms: float) -> None:
+    """So that the rig waits for a slow app, and does not take it for one that hangs."""
+    if duration_ms >= _LONG_PAUSE_MS and settings["tap"]["probes"]:
+        say("pause", ms=duration_ms)
+
+
 def replace(name: str, original: object, **changes: object) -> None:
-    """From now on `import name` gives a copy of `original` with these changes."""
+    """From now on `import name` gives a copy of `original` with these and earlier changes."""
+    original = sys.modules.get(name, original)
     __import__("mqtap.blank")
     module = sys.modules.pop("mqtap.blank")
     for key in dir(original):

@@ -23,15 +23,13 @@ class Session:
         settings = rig.settings
         self.wire = wire
         self.leads = False  # Of several connections, one is measured.
-        self._named = named
         self._mount: bytes = settings["tap"]["mount"].encode()
         self._probe = ("%s/%s/probe/" % (settings["prefix"], settings["id"])).encode()
         self._out = Outgoing(self._mount, named)
         self._in = b""
         self._to_hand_over = 0  # Of the packet that the app is reading.
         self._ended: Any = None  # No bytes after the broker has closed, or the error.
-        self._online = self._resumed = self._subscribed = self._gave_message = False
-        self._app_subscribed = False
+        self._online = self._subscribed = self._app_subscribed = self._gave_message = False
         self._own_acks = 0  # That are still to come. Any other with the tap's id is the app's.
         self._own: list[bytes] = []  # The tap's writes, which wait for a gap between the app's.
         self._lock, self._writer = allocate_lock(), 0
@@ -205,15 +203,12 @@ class Session:
         if refusal:
             rig.say("refused", code=refusal)
             return
-        self._online, self._resumed = True, resumed
+        self._online, self._out.facts["resumed"] = True, resumed
         other = _leader
         # A second connection, which only publishes, leaves the lead to the one that listens.
-        if not (other and other._online and other._app_subscribed) or self._replaces(other):
+        listens = other and other._online and other._app_subscribed
+        if not (other and listens) or other._out.client == self._out.client:
             self._lead()
-
-    def _replaces(self, other: Any) -> bool:
-        ours: Any = self._out.login
-        return bool((other._named, other._out.login.client_id) == (self._named, ours.client_id))
 
     def _lead(self) -> None:
         global _leader
@@ -221,22 +216,9 @@ class Session:
             return
         if _leader:
             _leader.leads = False
-        _leader, self.leads = self, True
-        login, wire = self._out.login, self.wire
-        assert login
-        rig.say(
-            "online",
-            times=wire.times,
-            resumed=self._resumed,
-            broker=self._named,
-            tls=wire.wrapped,
-            login=login.has_login,
-            keepalive_s=login.keepalive_s,
-            will=login.will and login.will[1],
-            nodelay=wire.nodelay,
-            in_pieces=self._out.in_pieces,
-            power_save=wifi.saves_power(),
-        )
+        _leader, self.leads, wire = self, True, self.wire
+        facts = dict(self._out.facts, power_save=wifi.saves_power())
+        rig.say("online", times=wire.times, tls=wire.wrapped, nodelay=wire.nodelay, **facts)
 
     def _subscription(self) -> bytes:
         self._subscribed = True
@@ -249,8 +231,7 @@ class Session:
         if first >> 4 != PUBLISH:
             self._own_acks -= 1
             return b""
-        assert self._out.login
-        fields, qos = packets.Fields(body, self._out.login.version), first >> 1 & 1
+        fields, qos = packets.Fields(body, self._out.version), first >> 1 & 1
         name = fields.text()[len(self._probe) :]
         receipt = packets.packet(0x40, fields.take(2)) if qos else b""
         fields.properties()
@@ -269,4 +250,4 @@ class Session:
         return receipt + reply
 
     def _no_properties(self) -> bytes:
-        return b"\0" if self._out.login and self._out.login.version == 5 else b""
+        return b"\0" * (self._out.version == 5)

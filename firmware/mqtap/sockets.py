@@ -3,6 +3,7 @@
 import errno
 import io
 import socket
+import sys
 from time import ticks_diff, ticks_ms, ticks_us
 
 from mqtap import addresses, probes, rig, wifi
@@ -20,10 +21,23 @@ _ALL = const(0x3FFFFFFF)  # To a stream, a negative length is a huge one.
 _socket: Any = socket
 
 
-def install_sockets() -> None:
+@rig.at_start
+def _install() -> None:
+    if "own" in rig.settings["tap"]:
+        _stand_beside_node()
+    else:
+        wifi.install_wifi()
     for name in ("ssl", "tls"):  # The first imports the second.
         install_tls(name, __import__(name))
     rig.replace("socket", socket, socket=Socket, getaddrinfo=getaddrinfo)
+
+
+def _stand_beside_node() -> None:
+    """The node has the real modules by now, so an app that wants umqtt gets a copy of its own."""
+    if plain_port := rig.settings["tap"]["plain_port"]:  # A second TLS session might not fit.
+        rig.settings["broker"].update(port=plain_port, tls=False, ca=(), cert=None)
+    rig.settings["wifi"] = None  # The node sees to that.
+    del sys.modules["umqtt"], sys.modules["umqtt.simple"]
 
 
 def getaddrinfo(host: Any, port: Any, *hints: int) -> Any:
@@ -131,8 +145,7 @@ class Socket(io.IOBase):  # So that `json.load` takes one.
     def send(self, data: Any) -> Any:
         return _or_again(self.write(data))
 
-    def sendall(self, data: Any) -> None:
-        self.send(data)
+    sendall = send
 
     def sendto(self, data: Any, address: "tuple[str, int]") -> Any:
         return addresses.send_datagram(self._raw, data, address)

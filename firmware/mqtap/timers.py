@@ -1,7 +1,5 @@
 """`machine.Timer` for an app that has one. No callback cuts into the tap's work."""
 
-import sys
-
 import machine
 
 from mqtap import rig
@@ -9,10 +7,10 @@ from mqtap.base import Any
 from mqtap.gaps import TIMER, gaps
 
 
-def install_timers() -> None:
-    """After `holders`, which has made the app's own `machine`."""
+@rig.at_start
+def _install() -> None:
     rig.copy_constants(machine.Timer, Timer)
-    sys.modules["machine"].Timer = Timer  # type: ignore[attr-defined]
+    rig.replace("machine", machine, Timer=Timer)
 
 
 class Timer:

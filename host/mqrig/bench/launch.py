@@ -42,9 +42,11 @@ class Launcher:
         return Deployment(app, settings, address, self.measured, tap, app.uses_mqnode)
 
     def _whole_tap(self, app: App) -> dict[str, Any]:
-        timers = self.measured and ("Timer" in app.source or app.missing_imports)
+        timing = (
+            ["holders", "timers"] if "Timer" in app.source or app.missing_imports else ["holders"]
+        )
         return {
-            "parts": [*_sockets(app), "holders", *["timers"] * bool(timers)],
+            "parts": _sockets(app) + timing * self.measured,
             "mount": self.mount,
             "tls_port": self._port("mqtts"),
             "probes": self.measured,
