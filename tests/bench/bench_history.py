@@ -18,6 +18,7 @@ from mqrig.backend.ingest.sqlite import SqliteStore
 from mqrig.cli import main
 from mqrig.util import processes
 from support.fanin import BENCH_SCALE, peak_mb_until_exit
+from support.records import store, wake
 from support.targets import at_most
 
 ROWS = int(10_000_000 * BENCH_SCALE)
@@ -112,6 +113,17 @@ def test_one_nodes_last_hour_costs_the_same_in_ten_times_the_rows(databases, mon
     small_s, large_s = (min(last_hour_s(*each) for _ in range(9)) for each in databases.items())
     print(f"\none node's last hour of {ROWS:,} rows: {1000 * large_s:.0f} ms")
     at_most("CPU time ÷ that for a tenth of the rows", large_s / small_s, goal=1.5, floor=1.5)
+
+
+def test_a_page_of_120_charts_costs_little_more_than_one_of_one(tmp_path):
+    def page_s(devices, values):
+        db, data = tmp_path / f"{devices}.db", {f"v{k}": k for k in range(values)}
+        for device in range(devices):
+            rows = [wake(n, data={k: v * n % 97 for k, v in data.items()}) for n in range(3000)]
+            store(str(db), rows, f"node-{device}")
+        return min(history(db, "--html", tmp_path / "page.html")[1] for _ in range(3))
+
+    at_most("Time ÷ that for one chart", page_s(10, 12) / page_s(1, 1), goal=3, floor=4)
 
 
 def leaving_out(count):

@@ -1,31 +1,18 @@
 """What a database holds of each device, as a table and as a page."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mqrig.backend.history.pages import Happening, History
 from mqrig.backend.history.summary import DeviceHistory
 from mqrig.backend.history.trace import Trace
-from mqrig.backend.ingest.values import Name, spelt
-from mqrig.util.text import counted, excerpt, printable
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from mqrig.backend.ingest.values import spelt
+from mqrig.util.text import counted, printable
 
 MAX_PLOTTED_DEVICES = 12
 HEADINGS = ("device", "first (UTC)", "last (UTC)", "readings", "missing", "breaks", "silences")
-_MARKS = {
-    "log": ("Log line", "|", "#6b7280"),
-    "status": ("Offline", "s", "#e69f00"),
-    "update": ("Update", "D", "#009e73"),
-    "reset": ("Reset", "v", "#374151"),
-    "crash": ("Crash", "X", "#d55e00"),
-}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_DAY_MS = 86_400_000  # Matplotlib's dates are days since 1970.
 
 
 def text(devices: Sequence[DeviceHistory]) -> str:
@@ -44,7 +31,8 @@ def event_lines(events: Sequence[Happening]) -> str:
 
 
 def write_html(history: History, devices: Sequence[DeviceHistory], path: Path) -> None:
-    from mqrig.report.page import plot, write_page  # Matplotlib takes a second to load.
+    from mqrig.report.chart import Chart  # Matplotlib takes a second to load.
+    from mqrig.report.page import write_page
 
     period = history.selection
     chosen = sorted(devices, key=lambda each: (each.is_whole, not (each.missing or each.silences)))
@@ -59,7 +47,7 @@ def write_html(history: History, devices: Sequence[DeviceHistory], path: Path) -
         utc=_time,
         rows=[(_cells(each), list(_findings(each))) for each in devices],
         plotted=[
-            (each, [(spelt(n), plot(partial(_draw, each, n), True)) for n in each.names()])
+            (each, [(spelt(n), Chart(each.points(n), *each.span_ms)) for n in each.names()])
             for each in traces
         ],
     )
@@ -108,30 +96,3 @@ def _known(count: str, subject: str, doubts: list[bool]) -> str:
 
 def _time(ms: int) -> str:
     return f"{_EPOCH + timedelta(milliseconds=ms):%Y-%m-%d %H:%M:%S}"
-
-
-def _draw(found: Trace, name: Name, axes: "Axes") -> None:
-    from matplotlib import rc_context
-
-    times_ms, values = zip(*found.points(name), strict=True)
-    axes.plot([ms / _DAY_MS for ms in times_ms], values, ".-", linewidth=1, markersize=2.5)
-    _shade(axes, found.silences, "Silent", "#fde68a")
-    _shade(axes, found.holes.values(), "Readings missing", "#fca5a5")
-    first_ms, last_ms = found.span_ms
-    shown = [each for each in found.events if each.time_ms >= first_ms]
-    for kind, (label, marker, colour) in _MARKS.items():
-        if days := [each.time_ms / _DAY_MS for each in shown if each.kind == kind]:
-            at_top = axes.get_xaxis_transform()
-            (marks,) = axes.plot(days, [1] * len(days), marker, label=label, transform=at_top)
-            marks.set(color=colour, clip_on=False)
-    margin_ms = min(max((last_ms - first_ms) / 100, 1000), _DAY_MS)
-    axes.set_xlim((first_ms - margin_ms) / _DAY_MS, (last_ms + margin_ms) / _DAY_MS)
-    with rc_context({"date.converter": "concise"}):
-        axes.xaxis_date(UTC)
-    axes.set_ylabel(excerpt(spelt(name), 30))
-
-
-def _shade(axes: "Axes", spans_ms: Iterable[tuple[int, int]], label: str, colour: str) -> None:
-    if spans := [(start / _DAY_MS, (end - start) / _DAY_MS) for start, end in spans_ms]:
-        full_height = axes.get_xaxis_transform()
-        axes.broken_barh(spans, (0, 1), transform=full_height, color=colour, label=label)

@@ -37,6 +37,11 @@ class Trace:
         ends_ms += [each.time_ms for each in self.events if each.time_ms > ends_ms[0]]
         period = history.selection
         self.span_ms = max(min(ends_ms), period.since_ms), min(max(ends_ms), period.until_ms)
+        self.marks: dict[str, list[int]] = {}
+        """By kind, the times of the events in that span."""
+        for each in self.events:
+            if each.time_ms >= self.span_ms[0]:
+                self.marks.setdefault(each.kind, []).append(each.time_ms)
         self.has_more_values = False
         self._nulls: dict[Name, dict[int, int]] = defaultdict(dict)
         self._rhythms: dict[Name, Rhythm] = defaultdict(Rhythm)

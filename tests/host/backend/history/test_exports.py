@@ -1,6 +1,5 @@
 """The CSV file, the page and the view `measurements`."""
 
-import base64
 import json
 import math
 import re
@@ -14,6 +13,7 @@ from mqrig.backend.history.database import open_snapshot
 from mqrig.backend.history.pages import SEPARATOR, History, Selection
 from mqrig.backend.history.summary import summarise
 from mqrig.backend.history.trace import SLOTS, Trace
+from mqrig.report.chart import Chart
 from mqrig.report.sheet import export as export_csv
 from support.fanin import numbered, sql
 from support.records import MINUTE_MS, START_MS, at, read_csv, store, wake
@@ -142,10 +142,32 @@ def test_the_page_marks_holes_and_silences_and_keeps_text_as_text(mqrig):
     store("t.db", [wake(n) for n in range(8)], "whole")
     run = mqrig("history", "--db", "t.db", "--until", "2025-01-01T00:08", "--html", "out.html")
     page = Path("out.html").read_text(encoding="utf-8")
-    plots = [base64.b64decode(each) for each in re.findall(r'base64,([^"]+)', page)]
-    marks = [(b"Readings missing" in each, b"Silent" in each) for each in plots]
+    plots = re.findall("<svg.*?</svg>", page, re.S)
+    marks = [("Readings missing" in each, "Silent" in each) for each in plots]
     assert marks == [(True, False), (False, True), (False, False)]
     assert not re.search("<script>|<i>|<b>|\x1b", page)
     assert r"throughout: <i>\x1b[2J" in run.out
     assert "silent from 2025-01-01 00:02:00" in page
     assert "From the first reading to 2025-01-01 00:08:00" in page
+
+
+def test_a_chart_puts_points_and_ticks_where_they_belong():
+    chart = Chart([(at(0), 10), (at(30), 15), (at(45), math.nan), (at(60), 20)], at(0), at(60))
+    (ticks, day), heights = chart.time_ticks(), {text: y for y, text in chart.value_ticks()}
+    places = {text: x for x, text in ticks}
+    assert chart.lines() == [
+        [f"{places['00:00']} {heights['10']}", f"{places['00:30']} {chart.height / 2}"],
+        [f"{places['01:00']} {heights['20']}"],
+    ]
+    assert (places["00:30"], day) == (chart.width / 2, "2025-Jan-01")
+    assert heights["20"] < heights["10"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("span_ms", [(0, 0), (START_MS, START_MS + 1), (0, 253370764799999)])
+def test_a_chart_has_axes_for_any_values_and_times(span_ms):
+    for values in ([0, 0], [-3, -3], [1e300, -1e300], [0, 5e-324], [1, 1 + 2e-16], [1e-20, 2e-20]):
+        chart = Chart(list(zip(span_ms, values, strict=True)), *span_ms)
+        assert all(0 < chart.y(each) < chart.height for each in values)
+        for ticks in (chart.value_ticks(), chart.time_ticks()[0]):
+            assert len({text for _, text in ticks}) == len(ticks) > 1, values

@@ -1,6 +1,5 @@
 """What happens to nodes: stored by ingest, and read back by history."""
 
-import base64
 import dataclasses
 import json
 import re
@@ -173,7 +172,7 @@ class TestInOneDatabase:
             opened.write(Batch(events=[EventRow("shed", k, at(5), text) for k, text in happened]))
         assert mqrig("history", "--db", db, "--html", "page.html").code == 0
         page = Path("page.html").read_text()
-        chart = base64.b64decode(re.search(r"base64,([^\"]+)", page)[1]).decode()
+        chart = re.search("<svg.*?</svg>", page, re.S)[0]
         assert re.findall("<!-- (Crash|Reset|Offline) -->", chart) == ["Reset", "Crash"]
         assert "&lt;b&gt;boom" in page
         assert "sleeping" not in page
