@@ -1,6 +1,7 @@
 """One run of `mqrig fanin`: a broker, a fleet on it, and the steps or a scenario."""
 
 import logging
+import re
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -102,7 +103,10 @@ class FaninReport(BaseModel):
     @property
     def needed_a_roomy_queue(self) -> bool:
         """Whether the best step kept up only since our Mosquitto queues more than a stock one."""
-        most = STOCK_QUEUE + int(self.conditions.get("window", 0))
+        # From 2.0.13 it queues a second window's worth, beyond the one that is in flight.
+        version = [int(each) for each in re.findall(r"\d+", self.broker.get("version", ""))]
+        windows = 2 if version >= [2, 0, 13] else 1
+        most = STOCK_QUEUE + windows * int(self.conditions.get("window", 0))
         best = self.best if "broker_queue" in self.conditions else None
         return bool(best and best.peak_backlog > most)
 

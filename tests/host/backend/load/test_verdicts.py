@@ -24,7 +24,11 @@ from mqrig.backend.load.verdicts import Step, StepVerdict
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.brokers.proxy import FaultProxy
 from mqrig.errors import RigError
+from mqrig.mqtt import wire
 from mqrig.mqtt.client import Client
+from mqrig.mqtt.connection import Connection
+from mqrig.mqtt.link import CodecLink
+from support.fanin import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +172,33 @@ def test_the_climb_closes_in_on_the_limit(capacity, best):
     tried = list(steps.climb(lambda rate: made_up_step(rate, lambda _: 0, lost=rate > capacity)))
     found = FaninReport(broker={}, conditions={}, steps=tried).best
     assert (found and found.target_per_s) == best
+
+
+def test_a_stock_queue_is_called_too_short_only_for_what_it_would_drop():
+    window, offered = 30, 1200
+    with Mosquitto() as stock, Client(stock.address) as device:
+        client = Connection(stock.address, version=wire.MQTT_5)
+        client.wishes["ReceiveMaximum"] = window
+        link = CodecLink(client, wire.Decoder(wire.MQTT_5, wire.Publish))
+        with link.socket:
+            link.send(wire.subscribe(wire.MQTT_5, "t"))
+            wait_until(lambda: link.read() or link.decoder.answers)
+            for _ in range(offered):
+                device.send("t", "reading", qos=1)
+            device.publish("t", "reading")
+            payloads = []
+            while b"end" not in payloads:
+                link.await_bytes(0.1)
+                taken = link.read() or []
+                payloads += [each.payload for each in taken]
+                link.send(wire.pubacks(each.token[1] for each in taken))
+                device.publish("t", "end")
+        facts = {"broker": {"version": stock.version}}
+    facts["conditions"] = {"window": window, "broker_queue": 200_000}
+    held = payloads.count(b"reading")
+    for peak in (held, held + 1):
+        report = FaninReport(**facts, steps=[made_up_step(1000, lambda _, peak=peak: peak)])
+        assert report.needed_a_roomy_queue == (peak > held)
 
 
 def test_ctrl_c_keeps_the_steps_so_far_and_a_busy_sink_is_named(mqrig, monkeypatch):
