@@ -24,14 +24,12 @@ from mqrig.mqtt.filters import subscription
 from mqrig.mqtt.wire import KEEPALIVE_S
 from mqrig.node.topics import Topics
 from mqrig.settings.kafka import Kafka
-from mqrig.util.deadline import Deadline
 from mqrig.util.extras import needs
 
 log = logging.getLogger(__name__)
 
 AMQP_SCHEMES = ("amqp://", "amqps://")
 _DEFAULT_TOPICS = Topics("devices")
-_NOTICE_WAIT_S = 2
 
 
 @dataclass(frozen=True)
@@ -75,11 +73,6 @@ def ingesting(plan: IngestPlan) -> Iterator[Pipeline]:
         if plan.follows_values:
             chronicle.follow_values(store)
         pipeline = stack.enter_context(Pipeline(source, store, chronicle, plan.work, desk))
-        deadline = Deadline(_NOTICE_WAIT_S)
-        deadline.poll(source.hears_all, 0.005)
-        if desk and not deadline.poll(lambda: desk.claims.is_settled, 0.005):
-            notice = sorter.topics.notice
-            log.warning("Only one database may give receipts; let ingest write and read %s", notice)
         log.info("Storing %s in %s", source, store)
         yield pipeline
 

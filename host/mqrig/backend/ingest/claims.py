@@ -5,6 +5,9 @@ ingest remembers the notice and puts it back if it is lost. Nodes take it as a g
 
 Time alone changes nothing: a trial must not gain by a long outage. But a database that has served
 much longer puts its claim first, so a trial that came before it does not hold it up for long.
+
+A broker may have lost the notice, so that a trial finds none. Then the nodes tell: they hold
+readings from before its claim, which they do only for an earlier database.
 """
 
 import logging
@@ -22,6 +25,8 @@ log = logging.getLogger(__name__)
 
 RENEW_S = 120
 _LEAST_LEAD_S, _MOST_LEAD_S = 600, 86_400  # Well over RENEW_S, by which a claim may lag.
+DEFER_S = 12 * 3600  # A default outbox holds that many 10-second readings.
+_UNKNOWN = "an earlier database, whose notice the broker has lost"
 
 
 class Claim(NamedTuple):
@@ -44,14 +49,26 @@ class Claims:
         self._known, self._heard_s = _NOTICE.validate_python(known), time.monotonic()
         self._served_s: float = max(served_s, notes.get("served_before_s", 0))
         self._may_inherit, self._is_told, self._posted = True, False, b""
+        self._deferral = f"defers on {broker}"
         if me.takes_over:
             self._known[topic_filter] = self._own(-now_ms())
-        self.is_settled = False
-        """Whether our own notice came back, and so all that the broker had before it."""
+            store.note(self._deferral, False)
+        self._defers: bool = not me.takes_over and notes.get(self._deferral, False)
+        self.seems_first = not (self._known or me.predates_ids)
+        """It is new to this broker, and has heard no notice but its own."""
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
 
     def is_ours(self, topic: str) -> bool:
         claims = _matching(self._known, topic)
-        return bool(claims) and claims[0].db == self._me.id
+        return bool(claims) and claims[0].db == self._me.id and not self._is_deferring()
+
+    def defer(self) -> None:
+        """To an earlier database that we know nothing of, as if it had served for some hours."""
+        self._store.note(self._deferral, True)
+        self._defers, self.seems_first = True, False
+        self._tell(_UNKNOWN)
 
     def renewed(self) -> bytes:
         """The notice to post. A new claim counts only once it is heard, along with any older."""
@@ -73,7 +90,7 @@ class Claims:
         if claims := _matching(self._known, self._filter):
             self._contest(claims, _matching(heard, self._filter))
         self._store.note(self._note, (self._known, self._served_s))
-        self.is_settled |= notice == self._posted
+        self.seems_first &= notice == self._posted
         return heard != self._known
 
     def _count_service(self) -> None:
@@ -90,17 +107,25 @@ class Claims:
         if has_outlasted and first.db != longest.db and first.since_ms > 0:
             self._known[self._filter] = longest._replace(since_ms=first.since_ms - 1)
         elif first.db == self._me.id:
-            return
+            if self._is_deferring():
+                self._tell(_UNKNOWN)
         # Ours lies where that one lay. Only once, or two machines with one name would never stop.
         elif first.where == self._me.where and self._may_inherit:
             heir = first._replace(since_ms=first.since_ms - 1, db=self._me.id)
             self._known[self._filter], self._may_inherit = heir, False
-        elif not self._is_told:
+        else:
+            self._tell(first.where)
+
+    def _is_deferring(self) -> bool:
+        return self._defers and self._served_s < DEFER_S
+
+    def _tell(self, where: str) -> None:
+        if not self._is_told:
             self._is_told = True
             log.warning(
                 "Nodes get their receipts from %s, so this database keeps only what the broker"
                 " delivers; if it replaces that one, start once with --take-over",
-                excerpt(first.where, 200),
+                excerpt(where, 200),
             )
 
     def _own(self, since_ms: int) -> Claim:

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from mqrig.backend.ingest.readings import REPORTS, Batch, Delivery, EventRow, Latest, Sleep, is_name
@@ -16,13 +16,14 @@ from mqrig.mqtt.client import Message
 from mqrig.mqtt.payloads import number
 from mqrig.mqtt.wire import RETAINED
 from mqrig.node import forms
-from mqrig.node.fleet import MAX_NODES, Event, FleetView, NodeState
+from mqrig.node.fleet import MAX_NODES, MAX_VALUES, Event, FleetView, NodeState
 from mqrig.util.text import excerpt
 
 log = logging.getLogger(__name__)
 
 _HEALTH_EVERY_MS = 3_600_000
 _EXPECTED_FOR_MS = 7 * 86_400_000  # A node with no status, which nobody may be able to clear.
+_LEAST_ABSENCE_S = 1800
 _MAX_UNSEEN_BYTES = 64 * 1024 * 1024
 _ONLINE, _ASLEEP = {"next_due_s": 120}, {"next_due_s": 1800}
 """The `info` of a node that only the database knows."""
@@ -39,6 +40,8 @@ class Chronicle:
         """Readings that the view has yet to see. None unless values are followed."""
         self._largest_bytes = 0
         self._health: dict[str, tuple[int, list[float | None]]] = {}
+        self._sent: dict[str, dict[str, tuple[float, float]]] = {}
+        """By node and value, when it was last taken, and when it must have come again."""
 
     def follow_values(self, store: Store) -> None:
         """Stored nodes are expected back, even if the broker has lost what it retained of them."""
@@ -78,12 +81,20 @@ class Chronicle:
             if node := self.view.node(reading.device):
                 (values,) = flattened(f"[{reading.data}]")
                 named = {spelt(name): value for name, value in values.items()}
-                node.take_reading(
-                    named, min(reading.ts or reading.received, reading.received) / 1000
-                )
+                taken_s = min(reading.ts or reading.received, reading.received) / 1000
+                node.take_reading(named | self._given_up(node, named, taken_s), taken_s)
                 node.heard_s = max(node.heard_s or 0, reading.received / 1000 - boot_unix_s)
         unseen.clear()
         self._largest_bytes = 0
+
+    def _given_up(self, node: NodeState, names: Iterable[str], taken_s: float) -> dict[str, None]:
+        """Values that its readings have now left out for too long, going by their own pace."""
+        sent, before_s = self._sent.setdefault(node.id, {}), node.reading_unix_s or 0
+        for name in names if taken_s >= before_s else ():
+            if name in sent or len(sent) < MAX_VALUES:
+                last_s, _ = sent.get(name, (taken_s, 0))
+                sent[name] = taken_s, taken_s + max(2.5 * (taken_s - last_s), _LEAST_ABSENCE_S)
+        return {name: None for name, (_, due_s) in sent.items() if before_s <= due_s < taken_s}
 
     def _take(self, device: str, name: str, report: Delivery, batch: Batch) -> None:
         if not (node := self.view.node(device) if report.payload else self.view.nodes.get(device)):
@@ -99,7 +110,7 @@ class Chronicle:
             node.info = {} if node.info is _ONLINE else node.info  # From now on, its will tells.
             if not node.status:
                 self.catch_up()  # Or its last reading would bring it back.
-                for each_node in (self.view.nodes, self.restarts, self._health):
+                for each_node in (self.view.nodes, self.restarts, self._health, self._sent):
                     each_node.pop(device, None)
         elif name == "info":
             batch.sleeps += _planned_sleeps(node, None if retained else report.received)

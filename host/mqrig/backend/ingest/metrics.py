@@ -22,8 +22,8 @@ _HELP = {
     "node_up": "0 if the node is offline or overdue. One that sleeps as planned is up.",
     "node_restarts_total": "Boots since ingest started, other than wakes.",
     "node_loop_delay_seconds": "The longest that its socket went unread, by its last health.",
-    "reading": "The last of each value and state. NaN for null, or text that is no number.",
-    "reading_age_seconds": "Since its last reading was taken.",
+    "reading": "The last of each value and state. NaN for null, text, or one that stopped.",
+    "reading_age_seconds": "Since its last reading was taken, or since we wait for its first.",
     "missing_readings": "Readings that never arrived though a later one did.",
     "ingest_connected": "0 while ingest is cut off from its MQTT broker.",
     "ingest_lag_seconds": "From a reading's ts to its commit: the p99 of the last second with any.",
@@ -104,6 +104,8 @@ def _of_node(node: NodeState, restarts: int) -> Iterator[_Sample]:
         yield "node_restarts_total", labels, restarts
     if node.reading_unix_s:
         yield "reading_age_seconds", labels, round(max(time.time() - node.reading_unix_s, 0), 3)
+    elif node.status in ALIVE and not node.values:  # One with only states may have none to take.
+        yield "reading_age_seconds", labels, round(time.monotonic() - node.watched_s, 3)
     if (gap_ms := node.figures["gap_ms"]) is not None:
         yield "node_loop_delay_seconds", labels, gap_ms / 1000
 

@@ -45,9 +45,8 @@ class Source(Protocol):
     def open(self) -> None:
         """Connect and subscribe, or raise an MqrigError and leave nothing open."""
 
-    def hears_all(self) -> bool:
-        """Whether the subscriptions stand that it leaves to `run`."""
-        return True
+    def await_answers(self) -> None:
+        """Briefly, to what it leaves to `run`: further subscriptions, and the first receipts."""
 
     def run(self, pipeline: "Pipeline") -> None:
         """Call `pipeline.put` until `stop`, reconnecting as needed. Has a thread of its own.
@@ -141,6 +140,7 @@ class Pipeline:
         self._changed = threading.Condition()
         self._waiting: deque[Delivery] = deque()
         self._waiting_bytes = 0
+        self._come = self._finished = 0  # Unlike the totals, with reports and notices.
         self._stopping = threading.Event()
         self._failure: Exception | None = None
         self._totals = Totals()
@@ -155,13 +155,14 @@ class Pipeline:
         self._previous = (time.monotonic() - 1, Totals())  # So that the first rates are no spike.
         self._reader = self._start(lambda: self._source.run(self))
         self._writer = self._start(self._write_batches)
+        self._source.await_answers()
         return self
 
     def __exit__(self, *_: object) -> None:
         """Store what has come, if that is quick: at QoS 0 it will not come again."""
         with self._changed:
-            received = self._totals.received
-            self._changed.wait_for(lambda: self._failure or self._totals.done >= received, FINISH_S)
+            come = self._come
+            self._changed.wait_for(lambda: self._failure or self._finished >= come, FINISH_S)
             self._stopping.set()
             self._changed.notify_all()
         self._writer.join(_STOP_TIMEOUT_S)
@@ -184,6 +185,7 @@ class Pipeline:
         with self._changed:
             self._waiting += deliveries
             self._waiting_bytes += size
+            self._come += len(deliveries)
             self._totals.received += count
             self._changed.notify_all()
 
@@ -285,6 +287,7 @@ class Pipeline:
         lags_ms = [at_ms - each.ts for each in readings if each.ts]
         with self._changed:
             self._lags_ms += lags_ms
+            self._finished += done + len(batch.reports)
             self._totals.done += done
             self._totals.asks += asks
             self._totals.stored += stored

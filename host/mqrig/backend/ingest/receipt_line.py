@@ -1,6 +1,7 @@
 """All but readings on ingest's MQTT connection. A broker that objects never stops the storing."""
 
 import logging
+import threading
 
 from mqrig.backend.ingest.receipts import Receipt
 from mqrig.mqtt import wire
@@ -29,7 +30,8 @@ class ReceiptLine:
         self._pause = Deadline(0)
         self._denial_told = self._open = False
         self._unanswered: set[int] = set()
-        self.was_answered = not filters
+        self.answered = threading.Event()
+        """Set once the broker has answered the subscriptions, and the notice that follows them."""
 
     def open(self, version: int) -> bytes:
         """Call it on a new connection and now and then after it: a pause ends by itself."""
@@ -64,7 +66,8 @@ class ReceiptLine:
             elif not self._denial_told:
                 self._denial_told = True
                 log.warning("The broker's access rules deny a receipt, %s", _CONSEQUENCE)
-        self.was_answered |= self._open and self._unanswered.isdisjoint(self._filters)
+        if self._open and not self._unanswered:
+            self.answered.set()
 
     def lost(self, soon: bool) -> None:
         self._hang_ups = self._hang_ups + 1 if soon and self._unanswered else 0

@@ -28,6 +28,7 @@ from mqrig.util.deadline import Deadline
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
+ANSWERS_S = 2  # They may come behind a long backlog.
 _MAX_RETRY_S = 5.0
 KNOCK_S = 0.25  # While nobody answers, a try costs the broker nothing.
 # TCP would repeat an unanswered SYN ever more slowly. The long try is for a slow path.
@@ -106,13 +107,13 @@ class MqttSource(Source):
     def __str__(self) -> str:
         return f"{self._session.topic_filter} on {self._address} as {self._session.client_id}"
 
-    def hears_all(self) -> bool:
-        return self._line.was_answered
-
     def open(self) -> None:
         self._link = in_newest_version(self._connect)
         self._bell, self._ringer = socket.socketpair()
         self._ringer.setblocking(False)
+
+    def await_answers(self) -> None:
+        self._line.answered.wait(ANSWERS_S)
 
     def run(self, pipeline: Pipeline) -> None:
         with self._bell, self._ringer:
@@ -147,10 +148,10 @@ class MqttSource(Source):
             for selector in (both, bell_only):
                 selector.register(self._bell, selectors.EVENT_READ)
             while not self._stopping.is_set():
-                self._send_what_is_due(link)
                 if link.deliveries:
                     pipeline.put(link.deliveries)
                     link.deliveries = []
+                self._send_what_is_due(link)
                 # QoS 0 has no window, and Mosquitto 2.0.11 overruns its own: let TCP push back.
                 paused = pipeline.full
                 for key, _ in (bell_only if paused else both).select(_TICK_S):
@@ -166,10 +167,10 @@ class MqttSource(Source):
         link.say_goodbye()
 
     def _send_what_is_due(self, link: _Link) -> None:
-        self._line.hear(link.decoder.answers)
         link.send(self._line.open(self._version))
         while not self._unsent.empty():
             link.send(self._unsent.get()())
+        self._line.hear(link.decoder.answers)
 
     def _pubacks(self, deliveries: list[Delivery]) -> bytes:
         tokens, decoder = [each.token for each in deliveries], self._link.decoder

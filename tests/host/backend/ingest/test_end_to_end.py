@@ -119,6 +119,21 @@ def test_a_healthy_path_repeats_nothing_and_writes_no_reading_to_flash(site):
     assert len(site.asks()) <= 4
 
 
+def test_a_trial_on_a_broker_that_lost_the_notice_costs_the_real_database_nothing(site, caplog):
+    with site.ingest():
+        site.begin()
+        site.wait_stored()
+    site.client.publish(Topics("devices").notice, retain=True)
+    site.take(10)
+    held_ms = site.json("telemetry")[-1]["ts"]
+    site.until(lambda: 1000 * time.time() > held_ms + 1)
+    with site.ingest(db=f"{site.db}-trial"):
+        site.until(lambda: "whose notice the broker has lost" in caplog.text)
+        site.take(10)
+    with site.ingest():
+        site.wait_stored()
+
+
 def test_without_an_ingest_nothing_is_kept_or_asked(site):
     site.start(APP).wait_status("online")
     site.take(40)

@@ -173,6 +173,6 @@ class TestInOneDatabase:
         assert mqrig("history", "--db", db, "--html", "page.html").code == 0
         page = Path("page.html").read_text()
         chart = re.search("<svg.*?</svg>", page, re.S)[0]
-        assert re.findall("<!-- (Crash|Reset|Offline) -->", chart) == ["Reset", "Crash"]
+        assert sorted(re.findall(">(Crash|Reset|Offline)<", chart)) == ["Crash", "Reset"]
         assert "&lt;b&gt;boom" in page
         assert "sleeping" not in page

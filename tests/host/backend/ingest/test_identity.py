@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from mqrig.backend.ingest.assemble import IngestPlan, ingesting, open_store
+from mqrig.backend.ingest.claims import DEFER_S
 from mqrig.backend.ingest.readings import Reading
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.errors import UsageError
 from mqrig.mqtt.client import Client
-from support.fanin import ScriptedNode, ask, numbered, sql, wait_until
+from support.fanin import ScriptedNode, ask, now_ms, numbered, sql, wait_until
 from support.old_databases import COMMITS, write_old
 from support.released import released
 
@@ -124,6 +125,44 @@ def test_a_forgotten_trial_that_returns_in_an_outage_gives_no_receipts(
     assert answers(plan, node)
 
 
+def mends(plan, node, age_ms):
+    """Whether its first run frees a held reading of that age, and a later one that it has got."""
+    with ingesting(plan) as pipeline:
+        held = [numbered(0, ts=now_ms() - age_ms), numbered(1, ts=now_ms())]
+        node.take(held[1])
+        assert node.missing(["9f3c", 0, 1]) == [0, 1]
+        node.take(*held, ask(["9f3c", 0, 1], token="again"), level="resend")
+        wait_until(lambda: pipeline.totals.asks == 2)
+    node.take("end", level="set/_receipt")
+    return "again" in "".join(iter(lambda: node.receipts.wait().text, "end"))
+
+
+def test_a_trial_that_finds_no_notice_frees_nothing_that_is_held_for_another(
+    plan, node, prefix, tmp_path, caplog
+):
+    trial = at(plan, tmp_path / "trial.db")
+    set_up(plan)
+    node.publish(f"{prefix}/_ingest/set/_receipt", retain=True)
+    assert not mends(trial, node, age_ms=60_000)
+    assert not answers(trial, node)
+    assert caplog.text.count("whose notice the broker has lost") == 2
+    assert answers(plan, node)
+
+
+@pytest.mark.parametrize("end", ["taking over", "serving long"])
+def test_a_new_database_does_not_wait_for_ever_for_one_that_is_gone(plan, node, end):
+    assert not mends(plan, node, age_ms=60_000)
+    if end == "taking over":
+        set_up(dataclasses.replace(plan, take_over=True))
+    else:
+        serve(plan, DEFER_S)
+    assert answers(plan, node)
+
+
+def test_a_first_database_does_not_take_its_own_loss_for_anothers_reading(plan, node):
+    assert mends(plan, node, age_ms=0)
+
+
 def test_having_been_first_on_another_broker_counts_for_nothing(plan, node, tmp_path):
     trial = at(plan, tmp_path / "trial.db")
     with Mosquitto() as own:
@@ -158,12 +197,16 @@ def test_a_broken_claim_holds_nobody_up(plan, node, prefix, notice):
     assert answers(plan, node)
 
 
-def test_one_that_cannot_read_the_notice_gives_no_receipts_unless_told(plan, prefix, caplog):
+def test_one_that_cannot_read_the_notice_gives_no_receipts_unless_told(
+    plan, prefix, caplog, monkeypatch
+):
+    monkeypatch.setattr("mqrig.backend.ingest.receipts.NOTICE_S", 0)
     rules = f"topic deny {prefix}/_ingest/#\ntopic readwrite #\n"
     with Mosquitto(acl=rules) as broker, ScriptedNode(broker.address, prefix) as node:
         plan = dataclasses.replace(plan, broker=broker.address)
+        with ingesting(plan):
+            wait_until(lambda: f"write and read {prefix}/_ingest/set/_receipt" in caplog.text)
         assert not answers(plan, node)
-        assert f"write and read {prefix}/_ingest/set/_receipt" in caplog.text
         set_up(dataclasses.replace(plan, take_over=True))
         assert answers(plan, node)
 

@@ -86,6 +86,30 @@ def test_every_value_has_its_last_however_the_readings_are_cut(plan, say):
     assert not of("node_up", found)
 
 
+def test_a_value_that_stops_has_no_figure_but_a_slow_one_keeps_it(plan, say):
+    start_ms, figures = now_ms() - 400 * 60_000, {}
+    sent = {0: "air fast slow", 25: "fast slow", 31: "fast", 85: "fast", 90: "fast", 95: "air"}
+    with scraping(plan, say) as scrape:
+        for minute, names in sent.items():
+            data = dict.fromkeys(names.split(), 4)
+            say("shed/telemetry", reading(minute, ts=start_ms + 60_000 * minute, data=data))
+            figures[minute] = {name[5:] for name, v in of("reading", scrape()).items() if v == 4}
+        assert math.isnan(scrape()["reading", "shed", "slow"])
+    assert figures[25] == {"air", "fast", "slow"}
+    assert figures[31] == figures[85] == {"fast", "slow"}
+    assert (figures[90], figures[95]) == ({"fast"}, {"air", "fast"})
+
+
+def test_a_node_that_never_sends_a_reading_has_an_age_unless_it_has_states(plan, say):
+    with scraping(plan, say) as scrape:
+        for node, status in {"mute": "online", "relay": "online", "dead": "offline"}.items():
+            say(f"{node}/status", status)
+        say("relay/state/pump", '{"value": "on"}')
+        first, later = (of("reading_age_seconds", scrape()) for _ in range(2))
+    assert list(first) == ["mute"]
+    assert first["mute"] < later["mute"]
+
+
 def test_a_nodes_state_restarts_loop_delay_and_losses(plan, say):
     long_ago = {"ts": now_ms() - 3_600_000, "next_due_s": 600}
     for node, status in {"a": "online", "b": "offline", "c": "sleeping", "d": "sleeping"}.items():

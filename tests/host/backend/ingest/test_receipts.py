@@ -62,6 +62,18 @@ def test_a_node_is_greeted_once_and_an_old_one_never(plan, node):
         assert node.receipts.wait().text == "{}"
 
 
+@pytest.mark.parametrize("changes", [{}, {"take_over": True}, {"receipts": False}])
+def test_it_has_started_only_once_the_broker_has_answered_all(plan, node, changes, monkeypatch):
+    monkeypatch.setattr(subscriber, "ANSWERS_S", 60)
+    with FaultProxy(plan.broker) as far:
+        far.delay(50)  # The node is near, and would overtake a subscription that is on its way.
+        with ingesting(dataclasses.replace(plan, broker=far.address, **changes)):
+            node.take('{"level": "WARN", "text": "first"}', level="log")
+            if "receipts" not in changes:
+                assert node.missing() == []
+            wait_until(lambda: query(plan.db, "SELECT 1 FROM node_events"))
+
+
 def test_no_receipt_comes_before_the_commit(plan, node, monkeypatch):
     released, write = threading.Event(), SqliteStore.write
     monkeypatch.setattr(SqliteStore, "write", lambda *args: released.wait() and write(*args))
