@@ -47,6 +47,7 @@ class Source(Protocol):
 
     def await_answers(self) -> None:
         """Briefly, to what it leaves to `run`: further subscriptions, and the first receipts."""
+        return
 
     def run(self, pipeline: "Pipeline") -> None:
         """Call `pipeline.put` until `stop`, reconnecting as needed. Has a thread of its own.
