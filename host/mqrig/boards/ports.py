@@ -4,16 +4,19 @@ import errno
 import hashlib
 import os
 import re
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import serial
 from filelock import FileLock, Timeout
 from serial.tools import list_ports
 from serial.tools.list_ports_common import ListPortInfo
+from serial.urlhandler import protocol_socket
 
 from mqrig.errors import MqrigError, RigError, UsageError
 from mqrig.util import system
@@ -121,7 +124,7 @@ def open_port(port: str, read_timeout_s: float, baud: int = BAUD) -> serial.Seri
     write_timeout_s = None if port.startswith("rfc2217:") else _WRITE_TIMEOUT_S
     try:
         with system.serial_errors():
-            line = serial.serial_for_url(port, do_not_open=True) if "://" in port else _Device()
+            line: serial.Serial = _unopened(port)
             line.port = line.port or port
             line.baudrate, line.exclusive = baud, True
             line.timeout, line.write_timeout = read_timeout_s, write_timeout_s
@@ -152,6 +155,12 @@ def hold_in_reset(line: serial.Serial) -> Iterator[None]:
     finally:
         with suppress(OSError):  # The reset may have taken the port away.
             _set_rts(line, False)
+
+
+def _unopened(port: str) -> Any:
+    if port.lower().startswith("socket://"):
+        return _Socket()
+    return serial.serial_for_url(port, do_not_open=True) if "://" in port else _Device()
 
 
 def _set_rts(line: serial.Serial, asserted: bool) -> None:
@@ -185,6 +194,23 @@ class _Device(serial.Serial):
         with suppress(OSError):  # It has no such lines, or is gone.
             self.rts = False
             self.dtr = False
+
+
+class _Socket(protocol_socket.Serial):
+    """pyserial's says that at most one byte waits, so that every reader takes them one by one."""
+
+    _socket: socket.socket
+
+    def open(self) -> None:
+        super().open()
+        # Or each window of a paste waits for the server's delayed ACK.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    @property
+    def in_waiting(self) -> int:
+        with suppress(OSError):  # The read that follows reports it.
+            return super().in_waiting and len(self._socket.recv(2**16, socket.MSG_PEEK))
+        return 0
 
 
 def explain_open_error(port: str, error: OSError | ValueError) -> MqrigError:

@@ -1,6 +1,7 @@
 import errno
 import fcntl
 import os
+import socket
 import struct
 import termios
 from contextlib import closing
@@ -156,3 +157,12 @@ def test_a_chips_own_usb_keeps_dtr_and_loses_rts_first(plugged, terminal, levels
 def test_a_bridge_that_macos_lists_under_two_drivers_is_one_board(plugged):
     plugged += [usb("/dev/cu.usbserial-0001"), usb("/dev/cu.SLAB_USBtoUART")]
     assert ports.find_port(None) == "/dev/cu.SLAB_USBtoUART"
+
+
+def test_a_socket_gives_all_that_waits_in_one_read():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        line = ports.open_port(f"socket://127.0.0.1:{server.getsockname()[1]}", 60)
+        with line, server.accept()[0] as far:
+            assert line.in_waiting == 0
+            far.sendall(b"x" * 1000)
+            assert line.read(1) + line.read(line.in_waiting) == b"x" * 1000

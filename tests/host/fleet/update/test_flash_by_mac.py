@@ -1,14 +1,10 @@
 """`flash --all` with one file for a fleet."""
 
 import csv
-import fcntl
 import json
-import sys
-import termios
 from pathlib import Path
 
 import pytest
-from serial.urlhandler import protocol_socket
 
 from mqrig.boards.deploy.job import plan_job, run_job
 from mqrig.boards.flash.firmware import Firmware
@@ -22,16 +18,6 @@ from support.rom import CHIP_IDS, make_image
 __all__ = ["mqrig"]
 
 WIFI = 'wifi.ssid = "home"'
-
-
-@pytest.fixture(autouse=True)
-def reads_in_bulk(monkeypatch):
-    """As from a serial port. pyserial's socket:// says 1, so a backup would go byte by byte."""
-
-    def in_waiting(port):
-        return int.from_bytes(fcntl.ioctl(port, termios.FIONREAD, bytes(4)), sys.byteorder)
-
-    monkeypatch.setattr(protocol_socket.Serial, "in_waiting", property(in_waiting))
 
 
 @pytest.fixture
