@@ -1,10 +1,6 @@
-"""The board's half of a deploy, which the host sends as text.
-
-Its steps on files are those of mqnode/services/update.py, so the host has one way to use both.
-"""
+"""The board's half of a deploy. The host sends it as text, after mqnode/services/files.py."""
 
 import binascii
-import hashlib
 import io
 import json
 import os
@@ -16,7 +12,7 @@ import machine
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from mqnode.services.files import Files, mode
 
 BOOT, MAIN = "boot.py", "main.py"
 OWN = "mqrig/own-"  # The way back: the boot.py and main.py from before the trial.
@@ -30,13 +26,15 @@ for source, target in %r:
     except OSError:
         pass
 """
-sha = hashlib.sha256()
+files = Files()
+files.most_names = 100
 os.chdir("/")
 
 
 def ask(step: str, *arguments: object) -> None:
     try:
-        say(globals()["do_" + step](*arguments))
+        answer = (globals().get("do_" + step) or getattr(files, "do_" + step))(*arguments)
+        say(binascii.b2a_base64(answer).decode() if isinstance(answer, bytes) else answer)
     except Exception as error:
         say({"error": repr(error)})
 
@@ -45,19 +43,6 @@ def say(answer: object) -> None:
     """Also a sign of life. If the host goes away, the watchdog starts the app again."""
     machine.WDT(timeout=60_000).feed()
     print("\n@mqrig", json.dumps(answer))
-
-
-def mode(path: str) -> int:
-    try:
-        return os.stat(path)[0]
-    except OSError:
-        return 0
-
-
-def block(path: str, offset: int, count: int = BLOCK) -> bytes:
-    with open(path, "rb") as file:
-        file.seek(offset)
-        return bytes(file.read(count))
 
 
 def append(path: str, offset: int, data: bytes) -> None:
@@ -72,54 +57,21 @@ def image_header() -> str:
         return ""
     header = bytearray(208)  # It ends with the hash of the build.
     Partition(Partition.RUNNING).readblocks(0, header)  # type: ignore[arg-type]
-    return binascii.hexlify(bytes(header)).decode()
-
-
-def is_mounted(top: str) -> bool:
-    return os.statvfs("/" + top)[:3] != os.statvfs("/")[:3]
+    return header.hex()
 
 
 def do_survey() -> object:
-    tops = [name for name in os.listdir() if name not in ("mqrig", "mqnode-data")]
+    folders = [top for top in os.listdir() if mode(top) & 0x4000]
+    tops = [top for top in folders if top not in ("mqrig", "mqnode-data")]
     return {
-        "mac": binascii.hexlify(_mac()).decode(),
-        "unique_id": binascii.hexlify(machine.unique_id()).decode(),
-        "release": sys.implementation.version[:3],
-        "mpy_version": getattr(sys.implementation, "_mpy", 0) & 0xFF,
+        "mac": _mac().hex(),
+        "unique_id": machine.unique_id().hex(),
         "version": sys.version,
         "machine": getattr(sys.implementation, "_machine", sys.platform),
         "build": getattr(sys.implementation, "_build", ""),
         "image_header": image_header(),
-        "mounts": [top for top in tops if mode(top) & 0x4000 and is_mounted(top)],
+        "mounts": [top for top in tops if os.statvfs("/" + top)[:3] != os.statvfs("/")[:3]],
     }
-
-
-def do_facts() -> object:
-    version, flash = sys.implementation.version[:3], os.statvfs(".")
-    return [version, getattr(sys.implementation, "_mpy", 0) & 0xFF, flash[0], flash[3]]
-
-
-def do_list(folder: str, skip: int) -> object:
-    names: list[object] = []
-    entries: Any = os.ilistdir(folder)
-    for index, entry in enumerate(entries):
-        if len(names) == 100:
-            return [names, True]
-        if index >= skip:
-            names.append((entry[0], None if entry[1] == 0x4000 else entry[3]))
-    return [names, False]
-
-
-def do_read(path: str, offset: int, count: int) -> str:
-    return binascii.b2a_base64(block(path, offset, count)).decode()
-
-
-def do_hash(path: str, offset: int) -> "str | None":
-    global sha
-    if not offset:
-        sha = hashlib.sha256()
-    sha.update(data := block(path, offset))
-    return None if len(data) == BLOCK else binascii.hexlify(sha.digest()[:8]).decode()
 
 
 def do_write(path: str, offset: int, text: bytes) -> None:
@@ -127,26 +79,6 @@ def do_write(path: str, offset: int, text: bytes) -> None:
         os.mkdir("mqrig")
     packed = io.BytesIO(binascii.a2b_base64(text))
     append(path, offset, deflate.DeflateIO(packed, deflate.ZLIB).read())
-
-
-def do_copy(source: str, path: str, offset: int) -> None:
-    append(path, offset, block(source, offset))
-
-
-def do_pad(path: str) -> None:
-    append(path, 1, bytes(BLOCK))
-
-
-def do_move(source: str, path: str) -> None:
-    parts = path.split("/")
-    for depth in range(1, len(parts)):
-        if not mode("/".join(parts[:depth])):
-            os.mkdir("/".join(parts[:depth]))
-    os.rename(source, path)
-
-
-def do_remove(path: str, is_folder: bool) -> None:
-    os.rmdir(path) if is_folder else os.remove(path)
 
 
 def switch(main: str, boot: "str | None") -> None:
@@ -162,7 +94,7 @@ def do_begin(sets_aside: "list[str]") -> None:
     """From the next boot on, the trial's launcher runs."""
     for name in filter(mode, sets_aside):
         for offset in range(0, os.stat(name)[6] + 1, BLOCK):
-            do_copy(name, INCOMING, offset)
+            files.do_copy(name, INCOMING, offset)
             say(None)
         os.rename(INCOMING, OWN + name)
     switch(TRIAL, "" if BOOT in sets_aside and mode(BOOT) else None)
@@ -199,7 +131,7 @@ def do_set_memory_aside() -> None:
 
 
 def do_put_memory_back() -> None:
-    machine.RTC().memory(block(OWN + "rtc", 0) if mode(OWN + "rtc") else b"")
+    machine.RTC().memory(files.do_read(OWN + "rtc", 0, BLOCK) if mode(OWN + "rtc") else b"")
 
 
 def do_join(ssid: str, password: str, timeout_s: int, txpower_dbm: "float | None") -> object:

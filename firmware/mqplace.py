@@ -10,7 +10,6 @@ Each file of the record is at the root, or in one of those places. That holds be
 renames, so after a power cut the next boot goes on from there, towards either version.
 """
 
-import binascii
 import gc
 import hashlib
 import json
@@ -30,7 +29,8 @@ def place(record: str) -> None:
     _for_2343840 = any(_kind(_HOME + each + "/mqinstall.mpy") for each in os.listdir(_HOME[:-1]))
     for earlier in os.listdir(_HOME[:-1]):
         if earlier.startswith("placed-") and earlier.rstrip("~") != record:
-            _leave(earlier.rstrip("~"), _read(_SPARE + record) if record else {})
+            new = _read(_SPARE + record) if record else {}
+            _leave(earlier.rstrip("~"), _read(_HOME + earlier), new)
     if record and not _kind(_HOME + record):
         opened = _HOME + record + "~"
         if not _kind(opened):
@@ -44,11 +44,10 @@ def place(record: str) -> None:
     gc.collect()  # Or the app comes to lie scattered, and the heap must grow.
 
 
-def _leave(record: str, new: "dict[str, str]") -> None:
+def _leave(record: str, old: "dict[str, str]", new: "dict[str, str]") -> None:
     opened = _HOME + record + "~"
     if not _kind(opened):
         os.rename(_HOME + record, opened)
-    old = _read(opened)
     for name, version in old.items():
         if new.get(name) == version or _kind(name) != _FILE or _kind(_spare(version, name)):
             continue
@@ -94,6 +93,8 @@ def _aside(version: str, name: str) -> str:
 def _read(path: str) -> "dict[str, str]":
     with open(path) as file:
         versions: dict[str, str] = json.load(file)
+    if isinstance(versions.get("format"), int):  # A file of that name has a text.
+        raise OSError("%s is from a newer mqrig; deploy or update with that" % path)
     return versions
 
 
@@ -109,7 +110,7 @@ def _digest(path: str) -> str:
     with open(path, "rb") as file:
         while piece := file.read(512):
             sha.update(piece)
-    return binascii.hexlify(sha.digest()[:8]).decode()
+    return str(sha.digest()[:8].hex())
 
 
 def _move(source: str, path: str) -> None:

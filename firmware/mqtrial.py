@@ -44,6 +44,8 @@ def _is_due(ours: "list[str]") -> bool:
             record.update(json.load(file))
     except ValueError:
         pass
+    if record.get("format", 1) != 1:  # On flash it stays as it is.
+        record.update(state="rolled back", reason="its record is from a newer mqrig")
     if record.get("state") != "trial":
         _remove(_LAUNCHER)
     elif "trial.py" not in ours:  # It never began, or it has passed.
@@ -64,21 +66,14 @@ def roll_back(reason: str) -> None:
     """The old version runs from the next boot on."""
     print("mqrig: rolling back the update:", reason)
     record.update(state="rolled back", reason=reason[:300])
-    try:
-        _save()
-    except OSError:  # The flash is full, and this makes room.
-        _remove(_LAUNCHER)
-        try:
-            _save()
-        except OSError:
-            pass
+    is_saved = _save()
     _remove(_LAUNCHER)
+    if not is_saved:  # The flash was full, and now it has room.
+        _save()
 
 
 def _fault() -> str:
     """What the reset says about the boot before this one."""
-    if record.get("format", 1) != 1:
-        return "its record is from a newer mqrig"
     cause = machine.reset_cause()
     if record["boots"] and cause == machine.WDT_RESET:
         return "it hung, and the watchdog reset the board"
@@ -87,11 +82,7 @@ def _fault() -> str:
     if record["boots"] >= _MAX_BOOTS:
         return "it lost power or slept %d times before it had passed" % _MAX_BOOTS
     record["boots"] += 1
-    try:
-        _save()
-    except OSError:
-        return "the flash is full"
-    return ""
+    return "" if _save() else "the flash is full"
 
 
 def _run() -> None:
@@ -110,10 +101,14 @@ def _run() -> None:
         machine.reset()
 
 
-def _save() -> None:
-    with open(_RECORD + ".new", "w") as file:
-        file.write(json.dumps(record))
-    os.rename(_RECORD + ".new", _RECORD)
+def _save() -> bool:
+    try:
+        with open(_RECORD + ".new", "w") as file:
+            file.write(json.dumps(record))
+        os.rename(_RECORD + ".new", _RECORD)
+    except OSError:
+        return False
+    return True
 
 
 def _forget() -> None:

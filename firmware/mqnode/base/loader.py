@@ -19,7 +19,7 @@ time: sntp, lookup, _state, _time,
 flash: disk, records, eras, _flash, _rate,
 pace: pace, _rate,
 parking: parking,
-update: update, seal,"""
+update: update, files, seal,"""
 _holds: set[tuple[str, int]] = set()
 
 

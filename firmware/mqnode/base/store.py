@@ -51,9 +51,12 @@ def save(path: str, value: object) -> Exception | None:
 
 
 def remove(path: str) -> None:
+    """Unless it is from a newer version."""
     try:
+        if path.endswith(".json"):
+            _read(path)
         os.remove(path)
-    except OSError:
+    except (OSError, ValueError):
         pass
 
 

@@ -10,28 +10,25 @@ Each answer brings the nonce for the next request, and a nonce is good for one. 
 twice, since it is made from a count that flash has moved past before a request is acted on.
 """
 
-import hashlib
 import json
-import os
 import sys
-from binascii import hexlify, unhexlify
+from binascii import unhexlify
 
 import machine
 
 from mqnode.base import Any, Callable, const, log, store, uptime_ms
 from mqnode.core.node import Node
+from mqnode.services.files import Files
 from mqnode.services.seal import Seal
 
 _HEADER = const(17)
-_PIECE = const(256)
 _BLOCK = const(4096)
-_NAMES = const(6)
 _CALLED_MS = const(3000)  # All that a sleep waits for someone who has not shown the key.
 _BUSY_MS = const(10_000)
 _IDLE_MS = const(60_000)
 
 
-class Updater:
+class Updater(Files):
     def __init__(self, node: Node, ended: Callable[[], None]) -> None:
         self._loop = loop = node.loop
         self._topic, self._ended = node.topic("update/out").encode(), ended
@@ -44,7 +41,6 @@ class Updater:
         self._awake_ms = 0
         self._heard_ms = uptime_ms()
         self._file: Any = None
-        self._sha: Any = None
         self._then: Any = None
         loop.hook("hold", self._holds)
         self._expiry = loop.schedule.add(self._expire, _IDLE_MS, _IDLE_MS)
@@ -131,48 +127,6 @@ class Updater:
             except OSError:  # The digest will show it.
                 pass
 
-    def do_facts(self) -> object:
-        version, block = sys.implementation.version[:3], os.statvfs("/")
-        return [version, getattr(sys.implementation, "_mpy", 0) & 0xFF, block[0], block[3]]
-
-    def do_list(self, folder: str, skip: int) -> object:
-        """A few names, each with its size or with null for a folder, and whether there are more."""
-        names: list[object] = []
-        for index, entry in enumerate(os.ilistdir(folder)):
-            if len(names) == _NAMES:
-                return [names, True]
-            if index >= skip:
-                names.append((entry[0], None if entry[1] == 0x4000 else entry[3]))  # type: ignore[misc]
-        return [names, False]
-
-    def do_read(self, path: str, offset: int, count: int) -> object:
-        with open(path, "rb") as file:
-            file.seek(offset)
-            return file.read(count)
-
-    def do_hash(self, path: str, offset: int) -> object:
-        """A block more. The digest comes with the file's end."""
-        if not offset:
-            self._sha = hashlib.sha256()
-        if _pour(path, offset, lambda _, piece: self._sha.update(piece)) == _BLOCK:
-            return None
-        return hexlify(self._sha.digest()[:8]).decode()
-
-    def do_copy(self, source: str, path: str, offset: int) -> None:
-        _pour(source, offset, lambda at, piece: self._append(path, at, piece))
-
-    def do_pad(self, path: str) -> None:
-        """A block more of the reserve."""
-        for offset in range(_BLOCK, 2 * _BLOCK, _PIECE):
-            self._append(path, offset, bytes(_PIECE))
-
-    def do_move(self, source: str, path: str) -> None:
-        store.make_folder(path.rpartition("/")[0])
-        os.rename(source, path)
-
-    def do_remove(self, path: str, is_folder: bool) -> None:
-        os.rmdir(path) if is_folder else os.remove(path)
-
     def do_approve(self) -> None:
         if record := _record():
             record["approved"] = True
@@ -213,14 +167,3 @@ class Updater:
 def _record() -> Any:
     """Of the update that is on trial; empty without one."""
     return getattr(sys.modules.get("mqtrial"), "record", {})
-
-
-def _pour(path: str, offset: int, take: Any) -> int:
-    """A block of a file, in pieces that a scattered heap has room for. Returns its size."""
-    count = 0
-    with open(path, "rb") as file:
-        file.seek(offset)
-        while count < _BLOCK and (piece := file.read(_PIECE)):
-            take(offset + count, piece)
-            count += len(piece)
-    return count

@@ -1,6 +1,7 @@
 """The project's `update.key`, and the key of each node, which follows from it."""
 
 import logging
+import re
 import secrets
 from pathlib import Path
 
@@ -27,13 +28,12 @@ def read_key(path: Path) -> bytes:
         "copy it from the computer that flashed the nodes, or deploy to each by cable, which makes"
         " a new one"
     )
-    try:
-        key = bytes.fromhex(without_mark(read_bytes(path, 1024, remedy)).decode())
-    except ValueError:
-        key = b""
-    if len(key) != _KEY_BYTES:
+    text = without_mark(read_bytes(path, 2**16, remedy)).decode(errors="replace")
+    if re.match(r"\s*format\b", text):
+        raise UsageError(f"{path} is from a newer mqrig; upgrade to use it")
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", digits := "".join(text.split())):
         raise UsageError(f"{path} is damaged: a key is 64 hex digits; restore it from a copy")
-    return key
+    return bytes.fromhex(digits)
 
 
 def ensure_key(path: Path) -> bytes:

@@ -255,9 +255,10 @@ def test_a_wrong_or_damaged_clock_file_keeps_no_node_out():
                 assert resolve(stamp) is None
 
 
-def test_a_clock_file_from_a_newer_mqnode_is_neither_used_nor_overwritten():
+def test_a_clock_file_from_a_newer_mqnode_is_neither_used_overwritten_nor_deleted():
     path = write_clock_file('{"format": 2, "saved_s": 1798848000}')
     assert Broker().accepted()
+    store.remove(path)
     with open(path) as file:
         assert (rtc_ms(), file.read()) == (NOW_MS - 123, '{"format": 2, "saved_s": 1798848000}')
     assert "newer mqnode" in fakes.warnings()
@@ -303,6 +304,14 @@ def test_foreign_rtc_memory_is_ignored():
         machine.kept = content
         fakes.reboot(machine.DEEPSLEEP_RESET)
         assert new_clock().now_ms() is None
+
+
+def test_rtc_memory_of_a_newer_mqnode_is_neither_read_nor_overwritten():
+    machine.kept = b'mqnode2{"resets": 7}'
+    fakes.reboot(machine.DEEPSLEEP_RESET)
+    assert store.recall("resets") is None
+    store.remember("resets", 1)
+    assert machine.kept == b'mqnode2{"resets": 7}'
 
 
 def test_sntp_keeps_the_milliseconds_also_after_2036():

@@ -315,6 +315,10 @@ def test_saved_values_outlast_a_power_cut_and_remembered_ones_a_sleep():
     assert raises(ValueError, "at most", node.remember, "wakes", "x" * 1000)
 
 
+def test_settings_from_a_newer_mqrig_are_refused():
+    assert raises(ValueError, "from a newer mqrig", Node, {"format": 2, "broker": {"host": "b"}})
+
+
 def test_no_value_of_an_app_costs_another_or_the_librarys_own():
     node = new_node()
     node.clock.set(1_798_761_600_000)

@@ -117,6 +117,13 @@ def test_a_package_stays_as_it_was_pinned(tmp_path, index):
     assert read_app(folder).files["lib/sensor.py"] == b"N = 2"
 
 
+def test_a_lock_of_a_newer_mqrig_is_refused_untouched(tmp_path, index):
+    folder = write(project(tmp_path, index, "sensor"), {"mip.lock": '{"format": 2}'})
+    with pytest.raises(UsageError, match="from a newer mqrig"):
+        read_app(folder)
+    assert (folder / "mip.lock").read_text() == '{"format": 2}'
+
+
 def test_a_file_that_is_not_the_pinned_one_is_refused(tmp_path, index):
     index.files["/one.py"] = "N = 1"
     folder = project(tmp_path, index, f"{index.url}/one.py")

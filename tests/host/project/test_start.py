@@ -132,6 +132,17 @@ def test_data_files_are_at_the_root_and_the_apps_changes_last(run, board, tmp_pa
     assert (board.flash / "count").read_text() == "7"
 
 
+def test_a_newer_list_of_data_files_stops_the_app_and_moves_nothing(run, board):
+    files = {"main.py": "print('has', open('format').read())", "format": "1"}
+    assert "has 1" in run(files)
+    [own] = board.flash.glob("mqrig/placed-*")
+    own.rename(board.flash / "mqrig/spare" / own.name)  # As after a roll-back.
+    write(board.flash, {"mqrig/placed-later": '{"format": 2, "files": ["format"]}'})
+    before = tree(board.flash)
+    assert "OSError: mqrig/placed-later is from a newer mqrig" in boot(board)
+    assert tree(board.flash) == before
+
+
 def test_a_borrowed_board_shows_the_app_none_of_its_files(run, board):
     own = {"config.json": "own", "stale.py": "", "lib/staler.py": ""}
     write(board.flash, own)

@@ -18,17 +18,18 @@ from mqrig.util import paths
 
 # None of the user's modules must stand in for a built-in one.
 _IMAGE_ONLY = "import sys\nsys.path[:] = [p for p in sys.path if p not in ('', '/lib')]\n"
+_INSTALLER = paths.FIRMWARE / "mqnode/services/files.py", paths.FIRMWARE / "installer.py"
 
 
 @dataclass(frozen=True)
 class Survey:
     """What a board is."""
 
+    release: list[int]
+    mpy_version: int
     mac: str
     unique_id: str
     """The same, but on a C5 or C6."""
-    release: list[int]
-    mpy_version: int
     version: str
     machine: str
     build: str
@@ -57,10 +58,11 @@ class Cable:
         self.resume()  # It may have waited so long that its watchdog has restarted it.
         self.halted = halt(self.find_port, just_flashed, self.console.detach(), boot_py_s)
         self.port = self.console.port = self.halted.port
-        self._preamble = _IMAGE_ONLY + (paths.FIRMWARE / "installer.py").read_text("utf-8")
+        self._preamble = _IMAGE_ONLY + "".join(path.read_text("utf-8") for path in _INSTALLER)
 
     def survey(self) -> Survey:
-        return Survey(**self.ask("survey"))
+        release, mpy_version, *_ = self.ask("facts")
+        return Survey(release, mpy_version, **self.ask("survey"))
 
     def ask(self, *words: object, data: bytes | None = None) -> Any:
         assert self.halted

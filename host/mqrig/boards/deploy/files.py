@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Protocol
 
-from mqrig.errors import RigError
+from mqrig.errors import CheckFailed, RigError
 from mqrig.project.app import BOOT
 from mqrig.project.bundle import BLOCK_BYTES, HOME, LAUNCHER, SPARE, Listing, digest
 
@@ -32,6 +32,10 @@ class BoardRefused(RigError):
 
 class NoSuchFile(BoardRefused):
     pass
+
+
+class NewerFormat(CheckFailed):
+    """A later mqrig has set the board up, and nothing may be tidied away."""
 
 
 class Carrier(Protocol):
@@ -63,10 +67,11 @@ class BoardFiles:
         self.name, self.ask = carrier.port, carrier.ask
         self._carrier = carrier
         self._listings: dict[str, Listing] = {}
+        self.read_json = cache(self._read_json)
         self.launcher = self.read(LAUNCHER)
         self.in_use = folders_of(self.launcher)
 
-    @cached_property
+    @property
     def config(self) -> dict[str, Any]:
         """The node.json in use, if there is one."""
         return self.read_json(f"{self.folder('settings')}/node.json")
@@ -90,10 +95,18 @@ class BoardFiles:
             content += piece
         return bytes(content)
 
-    def read_json(self, path: str) -> dict[str, Any]:
-        with suppress(ValueError):
-            return dict(json.loads(self.read(path)))
-        return {}
+    def _read_json(self, path: str) -> dict[str, Any]:
+        """Empty if it is missing or damaged."""
+        try:
+            document = dict(json.loads(self.read(path)))
+        except (ValueError, TypeError):
+            return {}
+        if isinstance(version := document.get("format"), int) and version > 1:
+            raise NewerFormat(
+                f"{path} on {self.name} is from a newer mqrig; upgrade, or erase the board with"
+                " `mqrig flash --force`"
+            )
+        return document
 
     def fetch(self, path: str) -> bytes:
         """As `read`, and checked."""

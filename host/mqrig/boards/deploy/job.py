@@ -15,7 +15,7 @@ from mqrig.boards.deploy import confirm, trial
 from mqrig.boards.deploy.backup import erase_note, restore_data, save_backup
 from mqrig.boards.deploy.cable import Cable, Survey
 from mqrig.boards.deploy.checks import check_broker, check_key_stays, check_network
-from mqrig.boards.deploy.files import BoardFiles, BoardRefused
+from mqrig.boards.deploy.files import BoardFiles, BoardRefused, NewerFormat
 from mqrig.boards.deploy.halt import NoMicroPython
 from mqrig.boards.deploy.identity import Login, keep_identity, login_for, present_id, with_true_mac
 from mqrig.boards.deploy.plan import FilePlan
@@ -202,10 +202,15 @@ class _BoardJob:
         cable, survey, is_all_saved = self._cable, None, False
         with suppress(NoMicroPython, BoardRefused):
             cable.halt(boot_py_s=None)  # It may mount what an erase would wipe.
-            board, survey = self._examine()
+            try:
+                board, survey = self._examine()
+            except NewerFormat:
+                if not firmware.force:
+                    raise
+                board, survey = BoardFiles(cable), cable.survey()
             if firmware.keeps(cable.port, survey):
                 return board
-            self._save_files(board, survey.mounts)
+            self._save_files(board, survey)
             is_all_saved = not survey.mounts
         self._write_image(firmware, survey, is_all_saved)
         cable.halt(just_flashed=True)
@@ -233,14 +238,14 @@ class _BoardJob:
         with suppress(MqrigError):  # Then its watchdog does it.
             self._cable.halt()
 
-    def _save_files(self, board: BoardFiles, mounts: list[str]) -> None:
+    def _save_files(self, board: BoardFiles, survey: Survey) -> None:
         log.info("%s: reading the board's files, to save them", board.name)
-        for mount in mounts:  # An SD card cannot be told from a partition that the erase wipes.
+        for mount in survey.mounts:  # An SD card looks like a partition that the erase wipes.
             log.warning("%s: /%s is another file system, and is not saved", board.name, mount)
-        tree = board.tree(*board.entries("").keys() - mounts).items()
+        tree = board.tree(*board.entries("").keys() - survey.mounts).items()
         files = {p: board.fetch(p) for p, size in tree if size is not None and p != RESERVE}
         if set(files) - {"boot.py"} or board.own_boot:
-            self._record.backup = save_backup(board.name, self._record.mac, files)
+            self._record.backup = save_backup(board.name, survey.mac, files)
 
     def _restart_and_confirm(self, change: FilePlan) -> str:
         deployment, timeout_s = self._job.deployment, self._job.timeout_s

@@ -66,6 +66,10 @@ class Ledger:
             rows = csv.reader(io.StringIO(head, None), delimiter=delimiter, skipinitialspace=True)
             for row in rows:
                 names = [cell.strip().lower().replace(" ", "_") for cell in row]
+                if "mqrig_format" in names:
+                    raise UsageError(
+                        f"{self.path} is from a newer mqrig; name another file with --csv"
+                    )
                 if len({*names} & {*COLUMNS}) > len(COLUMNS) / 2:
                     return names, delimiter
         raise UsageError(

@@ -34,6 +34,7 @@ class FilePlan:
         """
         release, mpy_version, block_bytes, free_blocks = board.ask("facts")
         _check_micropython(release, mpy_version, bundle)
+        check_formats(board)
         earlier = dataclasses.replace(bundle, deployed_s=board.config.get("deployed_s", 0))
         is_recent = abs(bundle.deployed_s - earlier.deployed_s) < stamp_life_s
         if is_recent and board.folder("settings") in earlier.folders:
@@ -107,6 +108,12 @@ class FilePlan:
             f"the board's flash has {room_bytes // 1000} kB free, and the new files need"
             f" {needed_bytes // 1000} kB beside the old; {_remedy(board)}"
         )
+
+
+def check_formats(board: BoardFiles) -> None:
+    """Before anything is changed. Reading a file of a later version raises NewerFormat."""
+    for path in [f"{board.folder('settings')}/node.json", *_records(board), *board.tree(RECORD)]:
+        board.read_json(path)
 
 
 def own_files(board: BoardFiles) -> Listing:

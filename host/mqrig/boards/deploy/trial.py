@@ -24,6 +24,7 @@ _STAMP_LIFE_S = 24 * 3600
 def take_stock(cable: Cable) -> BoardFiles:
     """After ending any trial that is open: whoever has the cable decides what runs."""
     board = BoardFiles(cable)
+    plan.check_formats(board)
     board.remove(board.tree(TRIAL, RECORD))
     if _has_loan(board):
         log.warning("%s: restoring the board's own app, which a test run set aside", board.name)

@@ -117,6 +117,17 @@ def test_what_gave_way_to_a_shipped_file_is_saved_before_it_is_deleted(desk, tmp
     assert [each.read_text() for each in (tmp_path / "data").rglob("calibration")] == ["mine"]
 
 
+def test_a_board_of_a_newer_mqrig_is_refused_untouched(desk):
+    board = desk.board()
+    for name in ("settings-1/node.json", "placed-1", "update.json"):
+        files = {"main.py": "'mqrig/settings-1'", f"mqrig/{name}": '{"format": 2}'}
+        before = tree(write(board.flash, files))
+        with pytest.raises(CheckFailed, match=f"mqrig/{name} on .* is from a newer mqrig"):
+            desk.deploy(board.port)
+        assert tree(board.flash) == before
+        (board.flash / "mqrig" / name).unlink()
+
+
 def test_a_board_is_given_up_once_it_shows_no_sign_of_life(clock):
     def repl_that_prints(word):
         said = iter([b"R\x01\xff\xff\x04", *[word] * 8, b"\x04\x04>"])

@@ -97,8 +97,8 @@ def test_a_plain_crash_brings_back_a_project_that_mqrig_did_not_deploy(desk, boo
     assert tree(board.flash) == {name: text.encode() for name, text in own.items()}
 
 
-@pytest.mark.parametrize("step", [10, 11])
-def test_a_cut_between_boot_py_and_main_py_is_finished_at_the_next_boot(desk, tmp_path, step):
+@pytest.mark.parametrize(("step", "cut"), [(13, "rename mqrig/trial.py"), (14, "remove boot.py")])
+def test_a_cut_between_boot_py_and_main_py_is_finished_at_the_next_boot(desk, tmp_path, step, cut):
     board, counter = desk.board(), write(tmp_path, {"cut": "-1"}) / "cut"
     new = "import sys\nprint('flash' in dir(), 2)"
     own = {"boot.py": CUTTER.format(file=str(counter)), "main.py": "print(1)"}
@@ -106,7 +106,7 @@ def test_a_cut_between_boot_py_and_main_py_is_finished_at_the_next_boot(desk, tm
     with halted(board) as cable, ThreadPoolExecutor() as pool:
         counter.write_text(f"{step:8}")
         pool.submit(cable.ask, "begin", ["main.py", "boot.py"])
-        print(board.log.wait_for("power cut at").text)
+        assert board.log.wait_for("power cut at").text == f"power cut at {cut}"
         board.cut_power()
         board.restore_power()
         board.log.wait_for("False 2")

@@ -53,3 +53,10 @@ def test_a_row_that_cannot_be_written_is_shown_and_stops_nothing(tmp_path, caplo
     path.mkdir()
     ledger.add(RECORD)
     assert "COM3,shed,24:d7:eb:00:00:01" in caplog.text
+
+
+def test_a_record_of_a_newer_mqrig_is_refused_untouched(tmp_path):
+    (path := tmp_path / "flashed.csv").write_bytes(content := f"{HEADER},mqrig_format\n".encode())
+    with pytest.raises(UsageError, match="is from a newer mqrig"):
+        Ledger(path)
+    assert path.read_bytes() == content

@@ -94,6 +94,17 @@ def test_files_are_saved_before_an_erase_and_a_running_image_is_skipped(desk, tm
     assert rom.erases == 1
 
 
+def test_a_board_of_a_newer_mqrig_is_erased_only_by_force_and_saved_first(desk, tmp_path):
+    board, image = desk.board(), image_for("ESP32-C3", tmp_path)
+    before = tree(write(board.flash, {"mqrig/placed-1": '{"format": 2}'}))
+    rom = desk.rom(board=board)
+    rom.running, rom.flash[0] = board.port, 0xE9
+    assert "from a newer mqrig" in str(desk.attempt(rom.port, Firmware(image), 0).error)
+    write(desk.app, {"main.py": ""})
+    assert tree(desk.deploy(rom.port, Firmware(image, force=True), 0).backup) == before
+    assert rom.erases == 1
+
+
 def test_the_next_deploy_puts_back_the_data_of_a_flash_that_broke_off(desk, tmp_path):
     def pull_the_cable(_data):
         raise ConnectionError

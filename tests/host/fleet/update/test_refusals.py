@@ -4,6 +4,8 @@ import secrets
 import subprocess
 
 import pytest
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from mqrig.boards.deploy.job import plan_job
 from mqrig.errors import CheckFailed, UsageError
@@ -156,9 +158,22 @@ def test_the_key_is_made_once_and_each_board_gets_its_own(tmp_path):
     assert len(keys | {key}) == 5
     path.write_bytes(b"\xef\xbb\xbf" + key.hex().encode() + b"\r\n")
     assert read_key(path) == key
-    path.write_text(key.hex()[:-2])
-    with pytest.raises(UsageError, match="is damaged"):
-        ensure_key(path)
+    for text, cause in ((key.hex()[:-2], "is damaged"), (f"format 2\n{key.hex()}", "newer mqrig")):
+        path.write_text(text)
+        with pytest.raises(UsageError, match=cause):
+            ensure_key(path)
+        assert path.read_text() == text
+
+
+def test_a_node_of_a_later_protocol_is_refused_untouched(site, monkeypatch):
+    def later_key(key, node_id, mac):
+        return HKDF(SHA256(), 32, None, f"mqrig update 2 {node_id} {mac}".encode()).derive(key)
+
+    monkeypatch.setattr("support.updating.node_key", later_key)
+    monkeypatch.setattr("mqrig.fleet.update.channel.DOUBT_S", 0)
+    board = site.node()
+    site.write(2)
+    assert "its key does not follow" in refusal(site, board)
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "utf-16"])

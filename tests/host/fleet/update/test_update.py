@@ -191,6 +191,8 @@ def test_a_trial_whose_record_has_a_newer_format_never_starts(site, monkeypatch)
     site.write(2)
     assert "its record is from a newer mqrig" in site.update()["a"].text
     assert runs(board) == ["1 1 1 1", "1 1 1 1"]
+    assert "update.json on a is from a newer mqrig" in site.update()["a"].text
+    assert json.loads((board.flash / "mqrig/update.json").read_text())["state"] == "trial"
 
 
 def test_a_version_that_fills_the_flash_rolls_back_and_the_node_can_still_be_updated(site):
