@@ -59,8 +59,8 @@ def examine(address: BrokerAddress, prefix: str = "mqrig") -> Features:
         request = client.request([f"{stem}/dot"], qos=2)
         with suppress(Lost):
             client.unsubscribe(stem)
-            client.run_until(lambda: client.granted(request) is not None, _LATE_ANSWER_S)
-        if (granted := client.granted(request)) is None:
+            client.run_until(lambda: request in client.answers, _LATE_ANSWER_S)
+        if (granted := client.answers.get(request)) is None:
             missing = {Feature.QOS_2, Feature.RETAINED_WILDCARDS}
             return Features(f"{address} does not answer at QoS 2, and may be AWS IoT", missing)
         if granted != 1:  # Or its access rules keep us from finding out.

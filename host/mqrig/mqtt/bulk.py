@@ -9,8 +9,7 @@ from typing import Self
 from mqrig.errors import RigError
 from mqrig.mqtt import wire
 from mqrig.mqtt.address import BrokerAddress
-from mqrig.mqtt.client import TIMEOUT_S, TRIES
-from mqrig.mqtt.connection import Connection
+from mqrig.mqtt.client import TIMEOUT_S, TRIES, Client
 from mqrig.mqtt.link import CodecLink, in_newest_version
 from mqrig.util.deadline import Deadline
 
@@ -32,7 +31,8 @@ class BulkClient:
     """One clean session on the caller's thread: `handler` gets messages while a method waits.
 
     It speaks MQTT 5, or 3.1.1 to a broker without it. Messages come at QoS 0, so that `repeat`
-    means retained.
+    means retained. `answers` has the code of each by packet id: of a subscription the QoS of its
+    last filter, or 128 and more if that is refused.
     """
 
     def __init__(
@@ -74,13 +74,9 @@ class BulkClient:
             raise RigError(f"{self.address} refused {filters[-1]}; check its access rules")
 
     def request(self, filters: Sequence[str], qos: int) -> int:
-        """Subscribe without waiting. Returns the packet id, for `granted`."""
+        """Subscribe without waiting. Returns the packet id, for `answers`."""
         self._write(wire.subscribe(self.version, list(filters), self._next_id(), qos))
         return self._packet_id
-
-    def granted(self, packet_id: int) -> int | None:
-        """The QoS of the last filter, 128 or more if it is refused, None if there is no answer."""
-        return self._answers.get(packet_id)
 
     def unsubscribe(self, *filters: str) -> None:
         """Returns after UNSUBACK, and so after all that the broker had sent before it."""
@@ -103,7 +99,7 @@ class BulkClient:
 
     def flush(self, until_left: int = 0) -> None:
         def has_room() -> bool:
-            for packet_id in self._unacknowledged.keys() & self._answers.keys():
+            for packet_id in self._unacknowledged.keys() & self.answers.keys():
                 del self._unacknowledged[packet_id]
             return len(self._unacknowledged) <= until_left
 
@@ -116,9 +112,9 @@ class BulkClient:
         raise RigError(f"{self.address} did not acknowledge a message in {TIMEOUT_S:g} s")
 
     def _connect(self, version: int) -> None:
-        client = Connection(self.address, version=version)
+        client = Client(self.address, version=version)
         self._link = CodecLink(client, wire.Decoder(version, wire.Publish))
-        self.version, self._answers = version, self._link.decoder.answers
+        self.version, self.answers = version, self._link.decoder.answers
         self._window = min(_WINDOW, getattr(client.limits, "ReceiveMaximum", _WINDOW))
 
     def _deliver(self, messages: list[wire.Publish]) -> None:
@@ -127,13 +123,13 @@ class BulkClient:
 
     def _next_id(self) -> int:
         self._packet_id = self._packet_id % 65535 + 1
-        self._answers.pop(self._packet_id, None)
+        self.answers.pop(self._packet_id, None)
         return self._packet_id
 
     def _answer(self, packet_id: int, what: str) -> int:
-        if not self.run_until(lambda: packet_id in self._answers, TIMEOUT_S):
+        if not self.run_until(lambda: packet_id in self.answers, TIMEOUT_S):
             raise RigError(f"{self.address} did not {what} in {TIMEOUT_S:g} s")
-        return self._answers[packet_id]
+        return self.answers[packet_id]
 
     def _read(self, wait_s: float) -> None:
         try:

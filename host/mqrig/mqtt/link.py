@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from mqrig.mqtt import wire
-from mqrig.mqtt.client import TIMEOUT_S
-from mqrig.mqtt.connection import Connection
+from mqrig.mqtt.client import TIMEOUT_S, Client
 from mqrig.mqtt.refusals import Refused
 from mqrig.util.deadline import Deadline
 
@@ -34,7 +33,7 @@ class CodecLink(Generic[wire.Shape]):
     """It has no thread. Its methods raise OSError once the connection has ended."""
 
     def __init__(
-        self, client: Connection, decoder: wire.Decoder[wire.Shape], dial_s: float = TIMEOUT_S
+        self, client: Client, decoder: wire.Decoder[wire.Shape], dial_s: float = TIMEOUT_S
     ) -> None:
         self.client, self.decoder = client, decoder
         self.socket = client.hand_over(dial_s)

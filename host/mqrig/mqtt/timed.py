@@ -9,8 +9,7 @@ from typing import Any, Self
 from paho.mqtt.reasoncodes import ReasonCode
 
 from mqrig.mqtt.address import BrokerAddress
-from mqrig.mqtt.client import Client
-from mqrig.mqtt.connection import CONNECT_S, set_tcp_option
+from mqrig.mqtt.client import CONNECT_S, Client, set_tcp_option
 
 _KEEPALIVE_S = 600  # Nothing serves the connection between probes.
 

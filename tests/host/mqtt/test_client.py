@@ -24,7 +24,6 @@ from mqrig.mqtt import client as client_module
 from mqrig.mqtt import tls, wire
 from mqrig.mqtt.bulk import BulkClient
 from mqrig.mqtt.client import Client, Inbox, Message
-from mqrig.mqtt.connection import Connection
 from mqrig.mqtt.link import CodecLink
 from mqrig.mqtt.timed import TimedClient
 from mqrig.util.deadline import Deadline
@@ -90,7 +89,7 @@ def test_no_descriptor_is_left_to_the_garbage_collector(server, request):
         round_trip(server.address)
         with pytest.raises(RigError):
             round_trip(stranger)
-        CodecLink(Connection(server.address), wire.Decoder(wire.MQTT_311, wire.Publish))
+        CodecLink(Client(server.address), wire.Decoder(wire.MQTT_311, wire.Publish))
     assert len(os.listdir("/dev/fd")) - before < 20  # Under one a round; other threads open some.
 
 
@@ -176,7 +175,7 @@ def test_the_private_broker_lets_no_stranger_in(server, changes, complaint):
 
 
 def test_a_silent_server_is_given_up_on(server, monkeypatch):
-    monkeypatch.setattr("mqrig.mqtt.connection.CONNECT_S", 0.2)
+    monkeypatch.setattr("mqrig.mqtt.client.CONNECT_S", 0.2)
     with FaultProxy(server.address) as proxy:
         proxy.withhold_connack()
         with pytest.raises(RigError, match=r"did not answer as a broker in 0\.2 s"):

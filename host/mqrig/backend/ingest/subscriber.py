@@ -19,8 +19,7 @@ from mqrig.backend.ingest.store import now_ms
 from mqrig.errors import RigError
 from mqrig.mqtt import wire
 from mqrig.mqtt.address import BrokerAddress
-from mqrig.mqtt.client import TIMEOUT_S
-from mqrig.mqtt.connection import Connection
+from mqrig.mqtt.client import TIMEOUT_S, Client
 from mqrig.mqtt.link import CodecLink, in_newest_version
 from mqrig.mqtt.refusals import Refused, explain_connect_error
 from mqrig.util.deadline import Deadline
@@ -62,9 +61,7 @@ class _Link(CodecLink[Delivery]):
     def __init__(
         self, address: BrokerAddress, session: Session, version: int, dial_s: float
     ) -> None:
-        client = Connection(
-            address, session.client_id, version=version, persistent=session.persistent
-        )
+        client = Client(address, session.client_id, version=version, persistent=session.persistent)
         client.keepalive_s = session.keepalive_s
         client.wishes["ReceiveMaximum"] = session.window
         client.wishes["SessionExpiryInterval"] = session.expiry_s if session.persistent else 0

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from mqrig.brokers.features import Feature, examine
 from mqrig.errors import RigError
 from mqrig.mqtt.address import BrokerAddress
-from mqrig.mqtt.connection import properties_of
+from mqrig.mqtt.client import properties_of
 from mqrig.mqtt.nagle import nagle_step_ms
 from mqrig.mqtt.pacing import Pacer
 from mqrig.mqtt.prober import Prober, ProbeRoute, Trip, round_trips
