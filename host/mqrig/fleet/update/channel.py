@@ -4,6 +4,7 @@ import json
 import secrets
 import threading
 import time
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,10 +31,6 @@ _ENVELOPE_BYTES = 128
 _LOOK_S = 0.2
 _NO_KEY = "it has no update key; deploy to it once by cable"
 _WRONG_KEY = "its key does not follow from this update.key; use its project's, or deploy by cable"
-
-
-class Cancelled(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -132,7 +129,7 @@ class Channel:
         """Wait for the node, however long it said that it sleeps, and `patience_s` more."""
         challenge, complaint, started_s = secrets.token_bytes(16), "", time.monotonic()
         next_call = doubt = Deadline(0)
-        while not Deadline(patience_s + self._away_s(), started_s).passed:
+        while not Deadline(patience_s + max(at.away_s for at in self.places), started_s).passed:
             if next_call.passed:
                 for place in self.places:
                     place.call(challenge)
@@ -195,11 +192,8 @@ class Channel:
 
     def _next(self) -> Message | None:
         if self._cancelled.is_set():
-            raise Cancelled
+            raise CancelledError
         return self._inbox.poll(_LOOK_S)
-
-    def _away_s(self) -> float:
-        return max(place.away_s for place in self.places)
 
     def _identify(self, answer: bytes) -> str:
         """Empty if the answer is from the node."""

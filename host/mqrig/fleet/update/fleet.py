@@ -1,13 +1,12 @@
 """Finds nodes at their brokers, and rolls an update out: one of each kind first, then batches."""
 
-import dataclasses
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from mqrig.boards.deploy.identity import is_rehearsal, login_for
 from mqrig.errors import CheckFailed, MqrigError, RigError, UsageError
 from mqrig.fleet.known import known_nodes
 from mqrig.fleet.update.channel import Channel
-from mqrig.fleet.update.job import Judge, Progress, RolledBack, Terms, Update
+from mqrig.fleet.update.job import Measure, Progress, RolledBack, Terms, Update
 from mqrig.fleet.update.kinds import Kind, kind_of
 from mqrig.fleet.watch.watcher import FleetWatcher, read_states
 from mqrig.mqtt.address import BrokerAddress
@@ -33,22 +32,7 @@ log = logging.getLogger(__name__)
 
 _REDRAW_S = 0.1
 _RATE_SHARE = 0.5  # Of a broker's limit; the rest is for the node's own messages.
-
-Measure = Callable[[BrokerAddress, Topics], str]
-"""Says what of that node is over budget; empty if nothing is."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    id: str
-    text: str
-    error: MqrigError | None = None
-    release: str = ""
-
-
-class _Stopped(CheckFailed):
-    def __init__(self) -> None:
-        super().__init__("left as it was, since the rollout has stopped")
+_STOPPED = "left as it was, since the rollout has stopped"
 
 
 class Fleet(ExitStack):
@@ -64,8 +48,8 @@ class Fleet(ExitStack):
         super().__init__()
         self._settings, self._key, self._url = settings, key, url
         self._moved_from = {} if prefix is None else {"prefix": prefix}
-        self._clients: dict[BrokerAddress, Client] = {}
-        self._owns: dict[str, Settings] = {}
+        self._own = cache(lambda each: change_settings(settings.device(each), {"id": each}))
+        self._connect = cache(lambda address: self.enter_context(Client(address)))
         self._connecting = threading.Lock()
         self._cancelled, self._stopped = threading.Event(), threading.Event()
 
@@ -108,7 +92,7 @@ class Fleet(ExitStack):
         measure: Measure | None = None,
         redraw: Callable[[], None] = lambda: None,
         first: Sequence[str] = (),
-    ) -> Iterator[Outcome]:
+    ) -> Iterator[Progress]:
         """Nodes go alone, those in `first` before all, until one of each kind has taken it."""
         bundles = self._bundles(app, [node.id for node in nodes])
         states = self.states([*bundles]) if nodes[1:] else {}
@@ -132,7 +116,7 @@ class Fleet(ExitStack):
                 elif pilot and pilot.changes and not outcome.error:
                     proven.add(kinds[pilot.id])
                 yield outcome
-        yield from (Outcome(node.id, str(_Stopped()), _Stopped()) for node in waiting)
+        yield from (replace(node, text=_STOPPED, error=CheckFailed(_STOPPED)) for node in waiting)
 
     def reboot(self, node_id: str, timeout_s: float) -> str:
         """Returns the version with which it is back."""
@@ -149,11 +133,8 @@ class Fleet(ExitStack):
             return after.version
 
     def _at_once(
-        self,
-        update: Callable[[Progress], Outcome],
-        nodes: Sequence[Progress],
-        redraw: Callable[[], None],
-    ) -> Iterator[Outcome]:
+        self, update: Callable[..., Progress], nodes: Sequence[Progress], redraw: Callable[[], None]
+    ) -> Iterator[Progress]:
         with ThreadPoolExecutor(len(nodes)) as pool:
             jobs = {pool.submit(update, node) for node in nodes}
             try:
@@ -182,32 +163,29 @@ class Fleet(ExitStack):
         return bundles
 
     def _update(
-        self, bundles: dict[str, Bundle], terms: Terms, measure: Measure | None, progress: Progress
-    ) -> Outcome:
-        own, bundle = self._own(progress.id), bundles[progress.id]
-        terms = dataclasses.replace(terms, login=login_for(self._settings, own, terms.login))
+        self, bundles: dict[str, Bundle], terms: Terms, measure: Measure | None, node: Progress
+    ) -> Progress:
+        own, bundle = self._own(node.id), bundles[node.id]
+        terms = replace(terms, login=login_for(self._settings, own, terms.login))
         try:
-            with closing(self.channel(progress.id)) as channel:
-                judge: Judge | None = measure and partial(self._judge, measure, channel)
+            with closing(self.channel(node.id)) as channel:
                 prepare = partial(self._prepare, channel, own)
                 try:
-                    text = Update(channel, bundle, terms, progress, prepare, judge).run()
+                    node.text = Update(channel, bundle, terms, node, prepare, measure).run()
                 finally:  # It would explain a failure, and spoil a success.
                     self._refuse_clash(channel)
-            return Outcome(progress.id, text, release=bundle.release)
         except MqrigError as error:
-            if isinstance(error, RolledBack) or progress.changes:  # A silent one may have too.
+            if isinstance(error, RolledBack) or node.changes:  # A silent one may have too.
                 self._stopped.set()
-            hint = explain_miss(str(error), bundle.app.left_out)
-            return Outcome(progress.id, f"{error}{hint}", error)
-        finally:
-            progress.stage = ""
+            node.text, node.error = f"{error}{explain_miss(str(error), bundle.app.left_out)}", error
+        node.stage, node.release = "", bundle.release
+        return node
 
     def _prepare(self, channel: Channel, own: Settings, present: dict[str, Any]) -> None:
         """Before a node switches: listen also where its new settings will take it."""
         self._refuse_clash(channel)
         if self._stopped.is_set():
-            raise _Stopped
+            raise CheckFailed(_STOPPED)
         if is_rehearsal(present):
             return
         here, new, old = channel.places[0], own.broker.address, present["broker"]
@@ -225,13 +203,6 @@ class Fleet(ExitStack):
         if clash := channel.places[0].clash:
             raise CheckFailed(f"{clash}; deploy to one of them by cable, with another id")
 
-    def _judge(self, measure: Measure, channel: Channel) -> str:
-        place = channel.await_online() or channel.places[0]
-        try:
-            return measure(place.client.address, place.topics)
-        except RigError as error:
-            return f"not to be measured: {error}"
-
     def channel(self, node_id: str) -> Channel:
         own, device = self._own(node_id), self._settings.devices.get(node_id)
         channel = Channel(node_id, self._key, device.mac if device else None, self._cancelled)
@@ -239,11 +210,6 @@ class Fleet(ExitStack):
             channel.pause_s = 1 / (_RATE_SHARE * own.broker.max_rate)
         channel.look_at(self._client(self._address(own)), Topics.of(self._here(own), node_id))
         return channel
-
-    def _own(self, node_id: str) -> Settings:
-        if node_id not in self._owns:
-            self._owns[node_id] = change_settings(self._settings.device(node_id), {"id": node_id})
-        return self._owns[node_id]
 
     def _here(self, own: Settings) -> Settings:
         return change_settings(own, self._moved_from) if self._moved_from else own
@@ -255,9 +221,7 @@ class Fleet(ExitStack):
 
     def _client(self, address: BrokerAddress) -> Client:
         with self._connecting:
-            if address not in self._clients:
-                self._clients[address] = self.enter_context(Client(address))
-            return self._clients[address]
+            return self._connect(address)
 
 
 def _is_id(text: str) -> bool:

@@ -11,9 +11,12 @@ from dataclasses import dataclass
 from mqrig.boards.deploy.files import BoardFiles, BoardRefused, Interrupted
 from mqrig.boards.deploy.identity import Login, for_update
 from mqrig.boards.deploy.plan import RECORD, TRIAL, FilePlan, fill_reserve, leftovers
-from mqrig.errors import CheckFailed
+from mqrig.errors import CheckFailed, MqrigError, RigError
 from mqrig.fleet.update.channel import Channel, Greeting
+from mqrig.fleet.update.kinds import flat
+from mqrig.mqtt.address import BrokerAddress
 from mqrig.node.fleet import short
+from mqrig.node.topics import Topics
 from mqrig.project.bundle import Bundle
 from mqrig.util.deadline import Deadline
 from mqrig.util.text import counted
@@ -26,8 +29,8 @@ _HEALTHY_S = 600  # After so long, a node itself no longer counts a crash as one
 _LOOK_S = 1.0
 _NAMED = 6
 
-Judge = Callable[[], str]
-"""Measures the node, and says what is over budget; empty if nothing is."""
+Measure = Callable[[BrokerAddress, Topics], str]
+"""Says what of that node is over budget; empty if nothing is."""
 
 
 class RolledBack(CheckFailed):
@@ -55,6 +58,10 @@ class Progress:
     total_bytes: int = 0
     changes: bool = False
     """The node needs the update, and has begun its trial or would."""
+    text: str = ""
+    """What became of it."""
+    error: MqrigError | None = None
+    release: str = ""
 
     def advance(self, count: int) -> None:
         self.done_bytes += count
@@ -68,11 +75,11 @@ class Update:
         terms: Terms,
         progress: Progress,
         before_switch: Callable[[dict[str, object]], None],
-        judge: Judge | None = None,
+        measure: Measure | None,
     ) -> None:
         """`before_switch` gets the node's present settings, and may raise to call it off."""
         self._channel, self._bundle, self._terms = channel, bundle, terms
-        self._progress, self._before_switch, self._judge = progress, before_switch, judge
+        self._progress, self._before_switch, self._measure = progress, before_switch, measure
         self._run = secrets.token_hex(4)
         self._launcher = self._old_launcher = b""
         self._summary = self._version = ""
@@ -142,12 +149,10 @@ class Update:
         if not is_ours:
             self._channel.ask("withdraw", "a later `mqrig update` withdrew it")
         elif not greeting.approved:
-            if self._judge and self._verdict is None:
-                self._progress.stage = "measuring the new version"
-                over = self._judge()
-                self._verdict = over and over + ", and so was the old version" * bool(
-                    self._was_over
-                )
+            if self._measure and self._verdict is None:
+                self._verdict = self._judge(self._measure, "new")
+                if self._verdict and self._was_over:
+                    self._verdict += ", and so was the old version"
                 return  # The node has forgotten us by now.
             self._channel.ask(*("withdraw", self._verdict) if self._verdict else ("approve",))
             self._progress.stage = "on trial"
@@ -174,13 +179,20 @@ class Update:
         if self._starts == _ATTEMPTS:
             raise BoardRefused("it keeps restarting without trying the new version")
         self._transfer(change)
-        if self._judge and self._was_over is None:
-            self._progress.stage = "measuring the old version"
-            self._was_over = bool(self._judge())
+        if self._measure and self._was_over is None:
+            self._was_over = bool(self._judge(self._measure, "old"))
             return ""  # The node has forgotten us by now.
         self._before_switch(board.config)
         self._begin_trial(change)
         return ""
+
+    def _judge(self, measure: Measure, which: str) -> str:
+        self._progress.stage = f"measuring the {which} version"
+        place = self._channel.await_online() or self._channel.places[0]
+        try:
+            return measure(place.client.address, place.topics)
+        except RigError as error:
+            return f"not to be measured: {error}"
 
     def _runs_already(self, version: str) -> str:
         """A node answers while it reports a crash, and between two."""
@@ -209,7 +221,7 @@ class Update:
             "placed": "-",  # 2343840 reads these. Naming nothing leaves data to us.
             "trial_s": terms.trial_s,
             "grace_s": terms.grace_s,
-            "measure_s": _MEASURE_S if self._judge else 0,
+            "measure_s": _MEASURE_S if self._measure else 0,
             "allow_errors": terms.allow_errors,
         }
         change.board.put(RECORD, json.dumps(record).encode())
@@ -232,17 +244,8 @@ class Update:
 
 def _describe(change: FilePlan, most: float) -> str:
     """Settings by their names alone, since some are secret."""
-    before, after, sent = _flat(change.board.config), _flat(change.bundle.config), change.sent
+    before, after, sent = flat(change.board.config), flat(change.bundle.config), change.sent
     keys = sorted(k for k in {*before, *after} - {"deployed_s"} if before.get(k) != after.get(k))
     listed = ", ".join(sent) if 0 < len(sent) <= most else counted(len(sent), "file")
     size_kb = sum(sent.values()) / 1000
     return f"{listed} ({size_kb:.1f} kB)" + (f", with a new {', '.join(keys)}" if keys else "")
-
-
-def _flat(config: dict[str, object], prefix: str = "") -> dict[str, object]:
-    flat: dict[str, object] = {}
-    for key, value in config.items():
-        flat |= (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
-    return flat

@@ -1,7 +1,6 @@
 """Which nodes are so much alike that a trial on one speaks for the others."""
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mqrig.node.fleet import NodeState
 from mqrig.settings import Settings
@@ -20,15 +19,20 @@ class Kind(NamedTuple):
 
 def kind_of(own: Settings, state: NodeState | None) -> Kind:
     machine = str(state.info.get("machine", "")) if state else ""
-    return Kind(bool(state and state.sleeps), machine, tuple(sorted(_shape(own.app, "app"))))
+    shape = sorted(_shape(name, value) for name, value in flat(own.app, "app.").items())
+    return Kind(bool(state and state.sleeps), machine, tuple(shape))
 
 
-def _shape(value: object, name: str) -> Iterator[str]:
+def flat(settings: dict[str, Any], prefix: str = "") -> dict[str, object]:
+    """By names such as `broker.port`."""
+    found: dict[str, object] = {}
+    for key, each in settings.items():
+        found |= flat(each, f"{prefix}{key}.") if isinstance(each, dict) else {prefix + key: each}
+    return found
+
+
+def _shape(name: str, value: object) -> str:
     """A number or a text tunes the app; a further key, a switch or an empty value steers it."""
-    if isinstance(value, Mapping):
-        for key, each in value.items():
-            yield from _shape(each, f"{name}.{key}")
-    elif isinstance(value, bool) or value in ("", []):
-        yield f"{name}={value!r}".lower()
-    else:
-        yield name + "[]" * isinstance(value, list)
+    if isinstance(value, bool) or value in ("", []):
+        return f"{name}={value!r}".lower()
+    return name + "[]" * isinstance(value, list)
