@@ -11,7 +11,7 @@ import paho.mqtt.client as paho
 
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.fleet.retained import change
-from mqrig.fleet.retained.backup import Backup
+from mqrig.fleet.retained.backup import load
 from mqrig.fleet.retained.listing import list_retained
 from support import targets
 
@@ -54,7 +54,7 @@ def test_clear_and_restore_against_paho(tmp_path):
             assert len(done.changed) == len(STORED)
 
         def restore():
-            done = change.restore(address, Backup.load(file), False, None)
+            done = change.restore(address, load(file)[1], False, None)
             assert len(done.changed) == len(STORED)
 
         by_paho(address, READING)

@@ -15,7 +15,7 @@ from mqrig.errors import CheckFailed, UsageError
 from mqrig.fleet.known import known_nodes, stored_topics
 from mqrig.fleet.retained import change
 from mqrig.fleet.retained.audit import ADVICE, NO_FAULT, audit, is_command
-from mqrig.fleet.retained.backup import Backup, new_backup_path
+from mqrig.fleet.retained.backup import load, new_backup_path
 from mqrig.fleet.retained.listing import Listing, check_listable, list_retained
 from mqrig.node.topics import RETAINED, Topics
 from mqrig.report import retained as view
@@ -121,14 +121,14 @@ def restore_command(
 
     Example: mqrig retained restore backup.json --broker mqtt://localhost
     """
-    backup = Backup.load(file)
+    origin, saved = load(file)
     settings, address = where.settings, where.address
-    if where.broker is None and str(address) != backup.broker:
-        raise UsageError(f"{file} is from {backup.broker}, not {address}; choose with --broker")
-    check_listable(address, backup.filter, settings.prefix)
-    outcome = change.restore(address, backup, force, rate, Topics.of(settings), commands)
+    if where.broker is None and str(address) != origin:
+        raise UsageError(f"{file} is from {origin}, not {address}; choose with --broker")
+    check_listable(address, saved.topic_filter, settings.prefix)
+    outcome = change.restore(address, saved, force, rate, Topics.of(settings), commands)
     _print(f"Left out {topic}: {reason}" for topic, reason in outcome.skipped.items())
-    _print([f"Restored {len(outcome.changed):,} of {counted(len(backup.messages), 'message')}"])
+    _print([f"Restored {len(outcome.changed):,} of {counted(len(saved.stored), 'message')}"])
     _require_done(outcome, "not restored")
 
 

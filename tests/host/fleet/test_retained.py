@@ -15,7 +15,7 @@ from paho.mqtt.properties import Properties
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.errors import RigError
 from mqrig.fleet.retained import change, listing
-from mqrig.fleet.retained.backup import Backup
+from mqrig.fleet.retained.backup import save
 from mqrig.fleet.retained.listing import Listing, list_retained
 from mqrig.mqtt.address import BrokerAddress
 from mqrig.mqtt.client import Client
@@ -204,7 +204,7 @@ def test_a_change_under_way_tells_new_retained_values_from_passing_ones(
         retain(address, old)
         outcome = change.clear(address, Listing(topic_filter, old), tmp_path / "b.json", None)
     else:
-        outcome = change.restore(address, Backup.of(address, topic_filter, old), False, None)
+        outcome = change.restore(address, Listing(topic_filter, old), False, None)
     assert (outcome.changed, outcome.failed) == ([first, chatty], [renewed])
     assert stored(address, renewed) == {renewed: b"new"}
 
@@ -264,7 +264,7 @@ def test_changes_that_the_broker_acknowledges_but_denies_are_reported(retained, 
 def test_restore_sends_commands_to_any_firmware_only_when_told_to(retained, mosquitto, site):
     Path("node.toml").write_text(f'topics.set = "{site}/{{id}}/down/{{name}}"')
     old = {f"{site}/{rest}": b"on" for rest in ("a/down/lamp", "door/set", "cmnd/b/POWER", "lamp")}
-    Backup.of(mosquitto.address, f"{site}/#", old).save(Path("b.json"))
+    save(Path("b.json"), mosquitto.address, Listing(f"{site}/#", old))
     assert retained("restore", "b.json").out.count("would obey it now") == 3
     assert stored(mosquitto.address, f"{site}/#") == {f"{site}/lamp": b"on"}
     retain(mosquitto.address, {f"{site}/lamp": "off"})

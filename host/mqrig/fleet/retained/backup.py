@@ -5,21 +5,15 @@ import json
 import os
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    Field,
-    PlainSerializer,
-    ValidationError,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
+from pydantic_core import to_json
 
 from mqrig.errors import UsageError
+from mqrig.fleet.retained.listing import Listing
 from mqrig.mqtt.address import BrokerAddress
 from mqrig.mqtt.filters import check_filter, has_wildcard
-from mqrig.mqtt.payloads import number
 from mqrig.util import paths
 from mqrig.util.files import read_bytes, write_text
 
@@ -38,73 +32,55 @@ def _decoded(value: object) -> object:
     return base64.b64decode(value, validate=True) if isinstance(value, str) else value
 
 
-_Base64 = Annotated[bytes, BeforeValidator(_decoded), PlainSerializer(base64.b64encode)]
+_Base64 = Annotated[bytes, BeforeValidator(_decoded)]
 
 
-class Saved(BaseModel):
+class _Saved(BaseModel):
     topic: Annotated[str, AfterValidator(_topic)]
     payload: _Base64 = Field(alias="payload_base64", min_length=1)  # An empty one would delete.
     properties: _Base64 = Field(b"", alias="properties_base64")
     """As MQTT 5 packs them, without their length. Format 1 has none."""
 
 
-class Backup(BaseModel):
-    format: int
+class _Backup(BaseModel):
+    format: int = Field(le=FORMAT)
     broker: str
     filter: str
     saved: datetime
-    messages: list[Saved]
+    messages: list[_Saved]
 
-    @classmethod
-    def of(
-        cls,
-        address: BrokerAddress,
-        topic_filter: str,
-        stored: dict[str, bytes],
-        properties: dict[str, bytes] | None = None,
-    ) -> Self:
-        packed = properties or {}
-        messages = [
-            Saved(topic=topic, payload_base64=payload, properties_base64=packed.get(topic, b""))
-            for topic, payload in stored.items()
-        ]
-        now = datetime.now(UTC)
-        return cls(
-            format=FORMAT, broker=str(address), filter=topic_filter, saved=now, messages=messages
-        )
 
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        content = read_bytes(path, MAX_FILE_BYTES, "give a backup from `mqrig retained clear`")
-        try:
-            document = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{path}: not a whole backup, since it is not JSON: {error}") from None
-        document = document if isinstance(document, dict) else {}
-        if (number(document.get("format")) or 0) > FORMAT:
-            raise UsageError(f"{path}: a newer mqrig wrote this backup; upgrade to restore it")
-        try:
-            return cls.model_validate(document)
-        except ValidationError as error:
-            where = ".".join(map(str, error.errors()[0]["loc"]))
-            raise UsageError(
-                f"{path}: not a whole backup from `mqrig retained clear` (see its `{where}`)"
-            ) from None
+def save(path: Path, address: BrokerAddress, listing: Listing) -> None:
+    """On the disk, whole, and for its owner's eyes only, when this returns."""
+    messages = []
+    for topic, payload in listing.stored.items():
+        messages.append({"topic": topic, "payload_base64": base64.b64encode(payload).decode()})
+        if packed := listing.properties.get(topic):
+            messages[-1]["properties_base64"] = base64.b64encode(packed).decode()
+    about = {"format": FORMAT, "broker": str(address), "filter": listing.topic_filter}
+    content = to_json(about | {"saved": datetime.now(UTC), "messages": messages}, indent=1)
+    if len(content) >= MAX_FILE_BYTES:
+        raise UsageError(f"the backup would be over {MAX_FILE_BYTES >> 20} MB; clear in parts")
+    write_text(path, content.decode(), private=True)
 
-    @property
-    def stored(self) -> dict[str, bytes]:
-        return {each.topic: each.payload for each in self.messages}
 
-    @property
-    def properties(self) -> dict[str, bytes]:
-        return {each.topic: each.properties for each in self.messages if each.properties}
-
-    def save(self, path: Path) -> None:
-        """On the disk, whole, and for its owner's eyes only, when this returns."""
-        content = self.model_dump_json(by_alias=True, exclude_defaults=True, indent=1)
-        if len(content.encode()) >= MAX_FILE_BYTES:
-            raise UsageError(f"the backup would be over {MAX_FILE_BYTES >> 20} MB; clear in parts")
-        write_text(path, content, private=True)
+def load(path: Path) -> tuple[str, Listing]:
+    """The broker's URL, and what it retained."""
+    content = read_bytes(path, MAX_FILE_BYTES, "give a backup from `mqrig retained clear`")
+    try:
+        backup = _Backup.model_validate(json.loads(content))
+    except ValidationError as error:
+        if (first := error.errors()[0])["type"] == "less_than_equal":
+            raise UsageError(f"{path}: a newer mqrig wrote it; upgrade to restore it") from None
+        where = ".".join(map(str, first["loc"])) or "format"
+        raise UsageError(
+            f"{path}: not a whole backup from `mqrig retained clear` (see its `{where}`)"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: not a whole backup, since it is not JSON: {error}") from None
+    stored = {each.topic: each.payload for each in backup.messages}
+    packed = {each.topic: each.properties for each in backup.messages if each.properties}
+    return backup.broker, Listing(backup.filter, stored, properties=packed)
 
 
 def new_backup_path(chosen: Path | None) -> Path:
