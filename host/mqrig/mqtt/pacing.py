@@ -5,7 +5,6 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Self
 
 from mqrig.errors import UsageError
@@ -20,18 +19,10 @@ _WINDOW_S = 1.2
 class Pacer:
     """Use one for all that a run sends to a broker, so that the ceiling holds for the whole."""
 
-    def __init__(
-        self,
-        probes_per_s: float,
-        max_messages_per_s: int | None = None,
-        clock: Callable[[], float] = time.monotonic,
-        sleep: Callable[[float], None] = time.sleep,
-    ) -> None:
+    def __init__(self, probes_per_s: float, max_messages_per_s: int | None = None) -> None:
         if not 0 < probes_per_s < math.inf:
             raise UsageError("--rate: give the probes a second as a number above 0")
         self.probes_per_s = probes_per_s
-        self._clock = clock
-        self._sleep = sleep
         self._sent_s: deque[float] = deque(maxlen=max_messages_per_s or 0)
         self._lock = threading.Lock()
         self._last_probe_s = -math.inf
@@ -51,11 +42,11 @@ class Pacer:
 
         Returns by how many seconds this machine overslept.
         """
-        due_s = max(self._last_probe_s + random.expovariate(self.probes_per_s), self._clock())
-        self._sleep_until(due_s)
-        late_s = max(self._clock() - due_s, 0)
+        due_s = max(self._last_probe_s + random.expovariate(self.probes_per_s), time.monotonic())
+        _sleep_until(due_s)
+        late_s = max(time.monotonic() - due_s, 0)
         self.admit(messages)
-        self._last_probe_s = self._clock()
+        self._last_probe_s = time.monotonic()
         return late_s
 
     def admit(self, messages: int = 1) -> None:
@@ -66,12 +57,13 @@ class Pacer:
         with self._lock:
             excess = len(self._sent_s) + min(messages, ceiling) - ceiling
             if excess > 0:
-                self._sleep_until(self._sent_s[excess - 1] + _WINDOW_S)
-            self._sent_s.extend([self._clock()] * messages)
+                _sleep_until(self._sent_s[excess - 1] + _WINDOW_S)
+            self._sent_s.extend([time.monotonic()] * messages)
 
     def seconds_for(self, messages: int) -> float:
         """How long the ceiling makes so many messages take."""
         return messages / self._sent_s.maxlen * _WINDOW_S if self._sent_s.maxlen else 0
 
-    def _sleep_until(self, moment_s: float) -> None:
-        self._sleep(max(moment_s - self._clock(), 0))
+
+def _sleep_until(moment_s: float) -> None:
+    time.sleep(max(moment_s - time.monotonic(), 0))

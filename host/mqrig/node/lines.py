@@ -28,31 +28,25 @@ class LogLine:
     text: str
     time_s: float
     monotonic_s: float
-    level: str | None
-    uptime_s: float | None
     message: str
+    level: str | None = None
+    uptime_s: float | None = None
+    reset: str | None = None
+    """On the node's first line, why it booted: `power-on`, `watchdog` and so on."""
+    crash: str | None = None
+    """The exception that ended the app, with its place."""
+    failed_step: tuple[str, str] | None = None
+    """The step of a connect that failed, and why."""
 
     @classmethod
     def arriving(cls, content: str | bytes) -> Self:
         text, times = printable(content), (time.time(), time.monotonic())
-        if found := _NODE_LINE.fullmatch(text):
-            return cls(text, *times, found[2], float(found[1]), found[3])
-        return cls(text, *times, None, None, text)
-
-    @property
-    def reset(self) -> str | None:
-        """On the node's first line, why it booted: `power-on`, `watchdog` and so on."""
-        return found[1] if (found := self._says(_BOOT)) else None
-
-    @property
-    def crash(self) -> str | None:
-        """The exception that ended the app, with its place."""
-        return found[1] if (found := self._says(_CRASH)) else None
-
-    @property
-    def failed_step(self) -> tuple[str, str] | None:
-        """The step of a connect that failed, and why."""
-        return (found[1], found[2]) if (found := self._says(_STEP_FAILED)) else None
+        if not (found := _NODE_LINE.fullmatch(text)):
+            return cls(text, *times, text)
+        uptime, level, message = found.groups()
+        boot, crash, step = (each.fullmatch(message) for each in (_BOOT, _CRASH, _STEP_FAILED))
+        reset, error, failed = boot and boot[1], crash and crash[1], step and (step[1], step[2])
+        return cls(text, *times, message, level, float(uptime), reset, error, failed)
 
     @property
     def online(self) -> bool:
@@ -65,9 +59,6 @@ class LogLine:
     @property
     def at_repl(self) -> bool:
         return self.text.startswith('Type "help()"')
-
-    def _says(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        return pattern.fullmatch(self.message) if self.level else None
 
 
 @dataclass(frozen=True)

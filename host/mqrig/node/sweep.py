@@ -17,15 +17,11 @@ def sweep(node: NodeView, made_up_id: bool) -> None:
         node.pacer.admit(POLITE_MESSAGES_PER_S // 2)  # The node's last words.
         # Taking over the client id makes the broker publish a pending will now, not after us.
         with Client(node.broker.address, node.id) as client:
-            topics = set(node.retained_topics)
-            filters = [*node.topic.filters, node.topic.discovery]
-            for each in filters if made_up_id else []:
+            topics, own = set(node.retained_topics), node.topics
+            for each in [*own.filters, own.discovery] if made_up_id else []:
                 with suppress(RigError):  # Rules that refuse the filter kept the node out, too.
                     found = read_retained(client, each)
-                    is_discovery = each == node.topic.discovery
-                    topics.update(
-                        topic for topic in found if is_discovery or node.topic.parse(topic)
-                    )
+                    topics.update(found if each == own.discovery else filter(own.parse, found))
             for topic in sorted(topics):
                 node.pacer.admit()
                 client.publish(topic, b"", retain=True)

@@ -66,13 +66,7 @@ class Topics:
         table = self.layout.table
         names = (key + "/#" * ("{name}" in table[key]) for key in table if table[key])
         found = list(dict.fromkeys([self("#"), *map(self, names)]))
-        return [
-            each
-            for each in found
-            if not any(
-                other != each and matcher([other])(each.replace("#", "+/+")) for other in found
-            )
-        ]
+        return [each for each in found if not _lies_within(each, {*found} - {each})]
 
     @property
     def everything(self) -> str:
@@ -148,3 +142,7 @@ class Topics:
         order = sorted(table, key=lambda key: ("{name}" in table[key], -len(table[key])))
         rest = pattern(self.prefix + "/{id}/{name}", ids)
         return [*((key, pattern(table[key], ids)) for key in order), ("", rest)]
+
+
+def _lies_within(topic_filter: str, others: set[str]) -> object:
+    return matcher([*others])(topic_filter.replace("#", "+/+"))

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from json import dumps
 from typing import Self
@@ -41,13 +42,11 @@ class NodeView(NodeState):
         self._messages: Mailbox[Message] = Mailbox(_KEPT_MESSAGES)
 
     def __enter__(self) -> Self:
-        self.client.__enter__()
-        try:
+        with ExitStack() as on_failure:
+            on_failure.enter_context(self.client)
             for name in self._names:
                 self.topic.listen(self.client, name, self._receive)
-        except BaseException:
-            self.client.close()
-            raise
+            on_failure.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -92,8 +91,7 @@ class NodeView(NodeState):
 
         for _ in range(tries):
             self.request("control", dumps({"id": token, "do": do, **arguments}))
-            answer = self._messages.find(settles, mark, TIMEOUT_S / tries)
-            if answer:
+            if answer := self._messages.find(settles, mark, TIMEOUT_S / tries):
                 break
         if self.slept_at >= mark:
             raise RigError(f"{self.id} went to sleep when it was asked to `{do}`")

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from mqrig.errors import UsageError
+from mqrig.mqtt import pacing
 from mqrig.mqtt.address import BrokerAddress
 from mqrig.mqtt.pacing import Pacer
 
@@ -14,27 +15,26 @@ LOCAL = BrokerAddress("127.0.0.1", 1883)
 class Clock:
     now_s = 0.0
 
-    def __call__(self):
+    def monotonic(self):
         return self.now_s
 
     def sleep(self, duration_s):
         self.now_s += duration_s
 
 
-class SimulatedPacer(Pacer):
-    def __init__(self, *limits):
-        self.clock = Clock()
-        super().__init__(*limits, clock=self.clock, sleep=self.clock.sleep)
+@pytest.fixture(autouse=True)
+def simulated_time(monkeypatch):
+    monkeypatch.setattr(pacing, "time", Clock())
 
 
 def paced(address, local_per_s, asked_per_s, probes, messages):
     """When each message goes out, in simulated time."""
     random.seed(1)
-    pacer = SimulatedPacer.for_broker(address, local_per_s, asked_per_s)
+    pacer = Pacer.for_broker(address, local_per_s, asked_per_s)
     times_s = []
     for _ in range(probes):
         pacer.next_probe(messages)
-        times_s += [pacer.clock()] * messages
+        times_s += [pacing.time.now_s] * messages
     return times_s
 
 
@@ -62,11 +62,11 @@ def test_gaps_are_exponential_so_that_probes_cannot_lock_to_a_loop():
 
 
 def test_other_messages_go_at_once_until_the_ceiling():
-    pacer = SimulatedPacer(2, 10)
+    pacer = Pacer(2, 10)
     pacer.admit(10)
-    assert pacer.clock() == 0
+    assert pacing.time.now_s == 0
     pacer.admit()
-    assert pacer.clock() > 1
+    assert pacing.time.now_s > 1
 
 
 @pytest.mark.parametrize("rate", [0, -1, float("nan"), float("inf")])

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from mqrig.mqtt.connection import Connection
 
 from mqrig.backend.ingest.assemble import IngestPlan
 from mqrig.backend.ingest.pipeline import Work
@@ -26,7 +27,6 @@ from mqrig.brokers.proxy import FaultProxy
 from mqrig.errors import RigError
 from mqrig.mqtt import wire
 from mqrig.mqtt.client import Client
-from mqrig.mqtt.connection import Connection
 from mqrig.mqtt.link import CodecLink
 from support.fanin import wait_until
 
