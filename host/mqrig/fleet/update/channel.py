@@ -30,7 +30,10 @@ _NO_END = 2**32 - 1
 _ENVELOPE_BYTES = 128
 _LOOK_S = 0.2
 _NO_KEY = "it has no update key; deploy to it once by cable"
-_WRONG_KEY = "its key does not follow from this update.key; use its project's, or deploy by cable"
+_WRONG_KEY = (
+    "its key does not follow from this update.key, or it is from a newer mqrig;"
+    " use its project's key and mqrig, or deploy by cable"
+)
 
 
 @dataclass(frozen=True)

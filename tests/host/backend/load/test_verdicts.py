@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from mqrig.mqtt.connection import Connection
 
 from mqrig.backend.ingest.assemble import IngestPlan
 from mqrig.backend.ingest.pipeline import Work
@@ -177,7 +176,7 @@ def test_the_climb_closes_in_on_the_limit(capacity, best):
 def test_a_stock_queue_is_called_too_short_only_for_what_it_would_drop():
     window, offered = 30, 1200
     with Mosquitto() as stock, Client(stock.address) as device:
-        client = Connection(stock.address, version=wire.MQTT_5)
+        client = Client(stock.address, version=wire.MQTT_5)
         client.wishes["ReceiveMaximum"] = window
         link = CodecLink(client, wire.Decoder(wire.MQTT_5, wire.Publish))
         with link.socket:
