@@ -34,9 +34,3 @@ def replace(name: str, original: object, **changes: object) -> None:
     for key, value in changes.items():
         setattr(module, key, value)
     sys.modules[name] = sys.modules["u" + name] = module
-
-
-def copy_constants(original: object, copy: object) -> None:
-    for key in dir(original):
-        if key.isupper():
-            setattr(copy, key, getattr(original, key))

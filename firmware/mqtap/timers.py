@@ -9,21 +9,16 @@ from mqtap.gaps import TIMER, gaps
 
 @rig.at_start
 def _install() -> None:
-    rig.copy_constants(machine.Timer, Timer)
     rig.replace("machine", machine, Timer=Timer)
 
 
-class Timer:
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        self._timer: Any = machine.Timer(*arguments, **self._led(options))
+class Timer(machine.Timer):
+    def __init__(self, *number: Any, **options: Any) -> None:
+        super().__init__(*number or [options.pop("id")])
+        if options:
+            self.init(**options)
 
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._timer, name)
-
-    def init(self, *arguments: object, **options: object) -> None:
-        self._timer.init(*arguments, **self._led(options))
-
-    def _led(self, options: dict[str, Any]) -> dict[str, Any]:
+    def init(self, **options: Any) -> None:
         if callback := options.get("callback"):
             options["callback"] = lambda _: gaps.call_back(TIMER, callback, self)
-        return options
+        super().init(**options)

@@ -18,7 +18,6 @@ _unjoined_at: Any = None  # While it joins, the last look that found none; befor
 
 
 def install_wifi() -> None:
-    rig.copy_constants(network.WLAN, WLAN)
     wired = {"LAN": _lan} if hasattr(network, "LAN") else {}
     rig.replace("network", network, WLAN=WLAN, **wired)
 
@@ -70,15 +69,14 @@ def _lan(*arguments: object, **options: object) -> object:
     return _network.LAN(*arguments, **options)
 
 
-class WLAN:
+class WLAN(_network.WLAN):  # type: ignore[misc]
     def __init__(self, interface: int = network.STA_IF) -> None:
-        self._radio = _network.WLAN(interface)
+        super().__init__(interface)
         self._led = interface == network.STA_IF and bool(rig.settings["wifi"])
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "status":
-            self.isconnected()
-        return getattr(self._radio, name)
+    def status(self, *name: str) -> object:
+        self.isconnected()
+        return super().status(*name)
 
     def connect(self, ssid: object = "", *arguments: object, **options: object) -> None:
         global _asked, _joining_since, _unjoined_at
@@ -88,20 +86,20 @@ class WLAN:
         if self._led:
             join()
         else:
-            self._radio.connect(ssid, *arguments, **options)
+            super().connect(ssid, *arguments, **options)
 
     def isconnected(self) -> bool:
-        return is_joined(_PATIENCE_MS) if self._led else bool(self._radio.isconnected())
+        return is_joined(_PATIENCE_MS) if self._led else bool(super().isconnected())
 
     def ifconfig(self, *fixed: object) -> object:
         """An address from the app's own network is of no use on the rig's."""
-        return None if fixed and self._led else self._radio.ifconfig(*fixed)
+        return None if fixed and self._led else super().ifconfig(*fixed)
 
     def ipconfig(self, *names: object, **fixed: object) -> object:
-        return None if fixed and self._led else self._radio.ipconfig(*names, **fixed)
+        return None if fixed and self._led else super().ipconfig(*names, **fixed)
 
     def config(self, *names: object, **changes: object) -> object:
-        answer = self._radio.config(*names, **changes)
+        answer = super().config(*names, **changes)
         if "pm" in changes:
             rig.say("facts", power_save=saves_power())
         return answer
@@ -109,4 +107,4 @@ class WLAN:
     def scan(self) -> list[Any]:
         from mqtap import unasked
 
-        return unasked.networks() + list(self._radio.scan())
+        return unasked.networks() + list(super().scan())
