@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mqrig.bench.isolation import isolate, of_device
 from mqrig.bench.launch import Launcher
-from mqrig.bench.tap import TapEvent, made_up
+from mqrig.bench.tap import TapEvent, made_up, refusals
 from mqrig.boards.failure import is_the_apps
 from mqrig.boards.virtual import VirtualBoard
 from mqrig.boards.virtual.kept_flash import default_folder, open_flash
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 STOP_TIMEOUT_S = 15
 _LOOK_S = 0.1
+_LED = "The app's connection to {broker} was led here"
 
 
 class VirtualRun:
@@ -80,19 +81,13 @@ class VirtualRun:
         for line in lines:
             self._crashed |= bool(line.crash)
             self._was_online |= line.online and not self._crashed
-        for event in filter(None, map(TapEvent.in_line, lines)):
-            if event.kind == "online":
-                log.info(
-                    "The app's connection to %s was led here", printable(event.facts["broker"])
-                )
-            elif "refused" in event.facts:
-                log.warning(
-                    "Only MQTT and HTTP are answered, not %s", printable(event.facts["refused"])
-                )
-        for sentence in [*made_up(lines), *self.board.parts.made_up()]:
+        events = filter(None, map(TapEvent.in_line, lines))
+        led = [_LED.format(**each.facts) for each in events if each.kind == "online"]
+        refused = refusals(self.board.log, since)
+        for sentence in [*led, *refused, *made_up(lines), *self.board.parts.made_up()]:
             if sentence not in self._told:
                 self._told.add(sentence)
-                log.info("%s", sentence)
+                log.info("%s", printable(sentence))
         return list(filter(is_the_apps, lines))
 
 
@@ -155,9 +150,7 @@ def run_virtually(
                 read_app(app), isolate(saved, choice, settings.id, settings.prefix)
             )
             if (address := deployment.broker) != opened.address:
-                log.info(
-                    "The node uses its TLS port, %d, as the settings ask for TLS", address.port
-                )
+                log.info("The settings ask for TLS, so the node uses port %d", address.port)
             return replace(deployment, update_key=key)
 
         run = VirtualRun(board, read_project)

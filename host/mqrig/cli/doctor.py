@@ -1,6 +1,5 @@
 """`mqrig doctor`"""
 
-import dataclasses
 from collections.abc import Iterator
 
 from rich.table import Table
@@ -33,7 +32,7 @@ def command(where: FleetOptions, output: JsonOutput, port: str | None = None) ->
         checks.append(check)
         if output.wants_text:
             _show(check)
-    output.write({"checks": [dataclasses.asdict(each) for each in checks]})
+    output.write({"checks": [each._asdict() for each in checks]})
     if failed := [check.name for check in checks if check.state == "fail"]:
         raise CheckFailed(f"{counted(len(failed), 'check')} failed: {', '.join(failed)}")
 

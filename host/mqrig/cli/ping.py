@@ -51,31 +51,22 @@ def command(
         Topics.of(where.settings), versions, levels, samples, connects, payload_bytes, rate
     )
     with progress() as show:
-
-        def advance(stage: str, done: int, total: int) -> None:
-            show(f"MQTT {stage}", done, total)
-
-        alone = partial(ping, address, plan, advance)
-        report = time_hop(way, plan, advance, alone) if way else alone()
+        alone = partial(ping, address, plan, show)
+        report = time_hop(way, plan, show, alone) if way else alone()
     output.write(report)
     if output.wants_text:
         _show(report)
-
-
-def _checked(url: str) -> str:
-    try:
-        BrokerAddress.parse(url)
-    except ValueError as error:
-        raise UsageError(f"--to: {error}") from None
-    return url
 
 
 def _addresses(where: FleetOptions, to: str | None) -> list[BrokerAddress]:
     """Certificates go to each broker that has TLS. With none, they are refused."""
     if to is None:
         return [where.address]
-    urls = where.broker, _checked(to)
-    plain = [BrokerOptions(config=where.config, broker=url).address for url in urls]
+    try:
+        BrokerAddress.parse(to)
+    except ValueError as error:
+        raise UsageError(f"--to: {error}") from None
+    plain = [BrokerOptions(config=where.config, broker=url).address for url in (where.broker, to)]
     some_tls = any(each.tls for each in plain)
     return [each if some_tls and not each.tls else where.secure(each) for each in plain]
 

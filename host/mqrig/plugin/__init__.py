@@ -50,7 +50,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
     if any("mqrig_session" in getattr(item, "fixturenames", ()) for item in items):
-        return [options.read(config).summary()]
+        chosen = options.read(config)
+        return [f"mqrig: {chosen.app or 'the default app'} on {chosen.port or 'the virtual board'}"]
     return []
 
 
@@ -59,7 +60,6 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    reporting.attach_figures(item, report)
     if report.failed and call.excinfo and (rig := item.stash.get(_RIG, None)):
         reporting.explain(item, report, call.excinfo.value, rig.hide_secrets(rig.log))
     return report
@@ -97,9 +97,8 @@ def mqrig_session(
                 # xdist would show an exit as a crash. This too ends the run with exit code 2.
                 request.session.shouldfail = f"mqrig: {error}"
                 raise
-        for name, fact in reporting.bench_properties(
-            bench.board.describe(), bench.broker.describe()
-        ):
+        facts = reporting.bench_properties(bench.board.describe(), bench.broker.describe())
+        for name, fact in facts:
             record_testsuite_property(name, fact)
         yield bench
 

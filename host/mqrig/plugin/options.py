@@ -28,10 +28,6 @@ class Options:
     prefix: str | None
     workers: int
 
-    def summary(self) -> str:
-        board = self.port or "the virtual board"
-        return f"mqrig: {self.app or 'the default app'} on {board}"
-
 
 def declare(parser: pytest.Parser) -> None:
     group = parser.getgroup("mqrig", "MQTT devices (mqrig)")

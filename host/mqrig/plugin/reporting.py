@@ -9,8 +9,7 @@ if TYPE_CHECKING:
 
 _LOG_LINES = 200
 _FIGURES = ("min", "p50", "p95", "p99", "max", "n", "lost")
-_TABLE = pytest.StashKey[list[str]]()
-_TABLE_ON_REPORT = "mqrig_table"  # xdist carries a report's attributes to the main process.
+_SECTION = "mqrig figures"  # xdist carries a report's sections to the main process.
 
 
 def explain(item: pytest.Item, report: pytest.TestReport, error: BaseException, log: str) -> None:
@@ -41,27 +40,22 @@ def record(test: pytest.Item, result: "Result") -> None:
     from mqrig.measure.result import HEADLINES
 
     test.user_properties += bench_properties(result.board, result.broker)
-    table = test.stash.setdefault(_TABLE, [])
-    table.append(_row(f"{result.board['kind']} board", *_FIGURES))
+    table = [_row(f"{result.board['kind']} board", *_FIGURES)]
     for metric, summary in result.metrics.items():
         figures = summary.model_dump(include=set(_FIGURES), exclude_none=True)
         test.user_properties += [(f"mqrig.{metric}.{name}", figures[name]) for name in figures]
         if metric in (*HEADLINES, "reset_to_online_ms"):
             table.append(_row(metric, *(figures.get(name, "-") for name in _FIGURES)))
-
-
-def attach_figures(test: pytest.Item, report: pytest.TestReport) -> None:
-    if report.when == "call" and _TABLE in test.stash:
-        setattr(report, _TABLE_ON_REPORT, test.stash[_TABLE])
+    test.add_report_section("call", _SECTION, "\n".join(table))
 
 
 def show_figures(terminal: pytest.TerminalReporter) -> None:
     reports = terminal.getreports("passed") + terminal.getreports("failed")
-    if measured := [each for each in reports if hasattr(each, _TABLE_ON_REPORT)]:
-        terminal.section("mqrig figures")
-    for report in measured:
-        for line in (report.nodeid, *getattr(report, _TABLE_ON_REPORT)):
-            terminal.line(line)
+    found = [(each, text) for each in reports for name, text in each.sections if _SECTION in name]
+    if found:
+        terminal.section(_SECTION)
+    for report, table in found:
+        terminal.line(f"{report.nodeid}\n{table}")
 
 
 def _row(name: str, *cells: object) -> str:

@@ -33,6 +33,10 @@ _RENEW_DAYS = 14
 Verdict = tuple[State, str]
 
 
+class _Skipped(Exception):
+    """With the reason."""
+
+
 def check_broker(address: BrokerAddress, settings: Settings) -> Iterator[Check]:
     """Each step needs those before it, so after a failure the rest are skipped."""
     walk = _Walk(address, settings)
@@ -54,13 +58,12 @@ def check_broker(address: BrokerAddress, settings: Settings) -> Iterator[Check]:
             continue
         try:
             yield Check(name, *step())
+        except _Skipped as reason:
+            yield Check(name, "skip", str(reason))
         except (MqrigError, OSError) as error:
             cause = explain_connect_error(address, error) if isinstance(error, OSError) else error
-            if isinstance(error, WouldEvict) and not error.did:
-                yield Check(name, "warn", f"not tried: {error}")
-            else:
-                yield Check(name, "fail", str(cause))
-            failed = name
+            failed, untried = name, isinstance(error, WouldEvict) and not error.did
+            yield Check(name, "warn" if untried else "fail", f"{'not tried: ' * untried}{cause}")
 
 
 class _Walk:
@@ -102,11 +105,9 @@ class _Walk:
 
     def receive(self) -> Verdict:
         """Only a message that comes back is proof: brokers acknowledge what their rules deny."""
-        if reason := self._why_not_publish():
-            return "skip", reason
+        self._prepare("probe", 8)
         features = examine(self._address, self._node("probe"))
         features.check_topic(self._topic)
-        self._pacer.admit(8)
         self._expect_echo(self._topic, b"doctor")
         found = f"a message under {self._node('')} came back"
         if lacking := features.lacks(Feature.RETAINED_WILDCARDS):
@@ -114,11 +115,9 @@ class _Walk:
         return "ok", found
 
     def retain(self) -> Verdict:
-        if reason := self._why_not_publish():
-            return "skip", reason
+        self._prepare("probe", 6)
         if not self._node.layout.retain:
             return "skip", "broker.retain is false"
-        self._pacer.admit(6)
         with Client(self._address) as client:
             try:
                 client.publish(self._topic, "doctor", retain=True)
@@ -138,9 +137,7 @@ class _Walk:
         broker = self._settings.broker
         if broker.session == "never" or broker.write_only or not self._node.has("status"):
             return "skip", f"with these settings the node keeps no session: {lost}"
-        if reason := self._why_not_publish():
-            return "skip", reason
-        self._pacer.admit(8)
+        self._prepare("probe", 8)
         client_id = f"mqrig-{secrets.token_hex(6)}"
         try:
             if self._message_waits(client_id):
@@ -166,10 +163,8 @@ class _Walk:
 
     def leave_will(self) -> Verdict:
         """It says what the status says already, in case the connection breaks just then."""
-        if reason := self._why_not_publish("status"):
-            return "skip", reason
+        self._prepare("status", 6)
         topic, retain = self._node("status"), self._node.layout.retain
-        self._pacer.admit(6)
         with Client(self._address) as client:
             status = read_retained(client, topic).get(topic)
         try:
@@ -195,17 +190,18 @@ class _Walk:
                     f" {self._node('#')} (a rule tied to its client id cannot be tested here)"
                 )
 
-    def _why_not_publish(self, key: str = "probe") -> str:
+    def _prepare(self, key: str, messages: int) -> None:
+        """For a step that sends so many messages on that topic of the node's."""
         if service := self._address.devices_only:
-            return f"{service} has fixed topics"
-        return "" if self._node.has(key) else f"topics.{key} is off"
+            raise _Skipped(f"{service} has fixed topics")
+        if not self._node.has(key):
+            raise _Skipped(f"topics.{key} is off")
+        self._pacer.admit(messages)
 
     def look_at_node(self) -> Verdict:
         if self._settings.id is None:
             return "skip", "its id will come from the board"
-        if reason := self._why_not_publish("status"):
-            return "skip", reason
-        self._pacer.admit(4)
+        self._prepare("status", 4)
         with Client(self._address) as client:
             found = read_retained(client, self._node("set/#")) if self._node.has("set") else {}
             stale = [topic for topic in found if self._node.name(topic).startswith("set/")]

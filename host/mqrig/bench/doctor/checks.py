@@ -1,13 +1,11 @@
 """What a check reports."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 State = Literal["ok", "warn", "fail", "skip"]
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(NamedTuple):
     name: str
     state: State
     detail: str

@@ -62,7 +62,7 @@ class Report(BaseModel):
 
 
 Progress = Callable[[str, int, int], None]
-"""Called with the MQTT version, the probes done and the probes in all."""
+"""Called with the stage, the probes done and the probes in all."""
 
 
 class _AliasingClient(TimedClient):
@@ -144,7 +144,7 @@ class _Pinger:
                     f"{self._address} let us in but delivers nothing on {self._topic};"
                     " its access rules may deny that topic, so try another --prefix"
                 )
-            self._progress(mqtt, done, len(turns))
+            self._progress(f"MQTT {mqtt}", done, len(turns))
         return [_series(*kind, trips[at :: len(kinds)]) for at, kind in enumerate(kinds)]
 
     def _await(self, client: _AliasingClient, trip: Trip, qos: int) -> Trip:

@@ -33,7 +33,6 @@ FLASH_BYTES = 2 * 1024 * 1024
 # An ESP32-C3 has about 160 kB free with Wi-Fi up. Objects are twice as large with 64 bits.
 HEAP_BYTES = {32: 160 * 1024, 64: 320 * 1024}
 _C3_HEAP_BYTES = 260_000  # All of the system's RAM, and room for holes.
-_C3_HEAP_BYTES = 260_000  # All of the system's RAM, and room for holes.
 _ALL_OF_SYS = re.compile(r"from\s+u?sys\s+import\s*\*")
 _MIN_HEAP_BYTES = 16 * 1024
 _WATCHED_FILES = 60  # Their names take the board's heap.

@@ -114,7 +114,7 @@ class Chip:
     def halt(self) -> None:
         if self._thread:
             self._halting = True
-            self._wake.offer(b".")
+            self.nudge()
             self._thread.join()
             self._thread, self._halting = None, False
 
@@ -129,7 +129,7 @@ class Chip:
         self._bell.offer(bytes([byte]))
 
     def nudge(self) -> None:
-        """Have a sleeping chip look at the pins that can wake it."""
+        """Have the chip's own thread look again, as at the pins that can end a sleep."""
         self._wake.offer(b".")
 
     def type(self, data: bytes) -> None:
@@ -141,7 +141,7 @@ class Chip:
             self._interrupted_s = time.monotonic()
             chip.interrupt_pending = 1
             self.ring()
-            self._wake.offer(b".")
+            self.nudge()
         self._stdin.offer(data)
 
     def take_events(self) -> None:

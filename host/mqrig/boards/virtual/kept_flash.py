@@ -5,8 +5,8 @@ import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -18,8 +18,7 @@ _LOCK = "virtual-board.lock"
 _LOCK_TIMEOUT_S = 2
 
 
-@dataclass(frozen=True)
-class KeptFlash:
+class KeptFlash(NamedTuple):
     files: Path
     unique_id: bytes
     """The same at every run, as a chip's MAC is, and no other board's."""

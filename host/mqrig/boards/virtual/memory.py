@@ -1,7 +1,6 @@
 """The memory that the host shares with the board's process. It outlasts the board's resets."""
 
 import ctypes
-import functools
 import mmap
 import runpy
 import tempfile
@@ -17,6 +16,14 @@ layout = SimpleNamespace(**runpy.run_path(str(SOURCE / "standin" / "layout.py"))
 TICKS_WRAP_AFTER_MS = 3000
 
 
+def _words(names: tuple[str, ...]) -> Any:
+    return type("Words", (ctypes.Structure,), {"_fields_": [(n, ctypes.c_int32) for n in names]})
+
+
+_CHIP, _SENSOR = _words(layout.CLEARED_BY_RESET + layout.KEPT), _words(layout.SENSOR)
+_MICROVOLTS = ctypes.c_int32 * layout.PINS
+
+
 def elapsed_s(board_ms: int) -> float:
     """The age of a time that the board noted."""
     return float((micropython_clock_ns() // 10**6 - board_ms) & layout.TICKS_MASK) / 1000
@@ -27,14 +34,9 @@ class Memory:
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
         self.file.truncate(layout.SIZE)
         self._map = mmap.mmap(self.file.fileno(), layout.SIZE)
-        self.chip = self._words(layout.WORDS_AT, layout.CLEARED_BY_RESET + layout.KEPT)
-        self.sensors = [
-            self._words(layout.SENSORS_AT + 4 * len(layout.SENSOR) * slot, layout.SENSOR)
-            for slot in range(layout.SENSORS)
-        ]
-        self.microvolts = (ctypes.c_int32 * layout.PINS).from_buffer(
-            self._map, layout.MICROVOLTS_AT
-        )
+        self.chip = _CHIP.from_buffer(self._map, layout.WORDS_AT)
+        self.sensors = (_SENSOR * layout.SENSORS).from_buffer(self._map, layout.SENSORS_AT)
+        self.microvolts = _MICROVOLTS.from_buffer(self._map, layout.MICROVOLTS_AT)
         self.inputs, self.outputs, self.pulls = (
             memoryview(self._map)[start : start + layout.PINS]
             for start in (layout.INPUTS_AT, layout.OUTPUTS_AT, layout.PULLS_AT)
@@ -57,12 +59,3 @@ class Memory:
         wrap_us = micropython_clock_ns() // 1000 + TICKS_WRAP_AFTER_MS * 1000 * self.wraps_soon
         self.chip.ticks_zero_us = wrap_us & layout.TICKS_MASK
         self.chip.ticks_zero_ms = wrap_us // 1000 & layout.TICKS_MASK
-
-    def _words(self, offset: int, names: tuple[str, ...]) -> Any:
-        return _structure(names).from_buffer(self._map, offset)
-
-
-@functools.cache
-def _structure(names: tuple[str, ...]) -> Any:
-    fields = [(name, ctypes.c_int32) for name in names]
-    return type("Words", (ctypes.Structure,), {"_fields_": fields})

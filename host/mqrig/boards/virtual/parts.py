@@ -209,9 +209,8 @@ class Parts:
             self._supplied[pin] = self._supplied.get(pin) or self._wire_ds18b20(pin)
 
     def _on_scan(self) -> list[Network]:
-        return (
-            [] if self._chip.memory.chip.access_point == layout.STAT_NO_AP_FOUND else self.networks
-        )
+        is_off = self._chip.memory.chip.access_point == layout.STAT_NO_AP_FOUND
+        return [] if is_off else self.networks
 
     def _on_bound(self, port: int, host_port: int) -> None:
         self.ports[port] = host_port

@@ -1,24 +1,18 @@
 """What a test wires to the virtual board: probes and switches on its pins, and sensors."""
 
-import threading
-from collections import deque
 from typing import Any, Literal, NamedTuple
 
 from mqrig.boards.virtual.chip import Chip
 from mqrig.boards.virtual.memory import layout
 from mqrig.errors import RigError, UsageError
+from mqrig.util.mailbox import Mailbox
 
 MAX_CHANGES = 10_000
-_CODES = {None: layout.FLOATING, 0: layout.LOW, 1: layout.HIGH}
-_LEVELS = {code: level for level, code in _CODES.items()}
 
 Fault = Literal["missing", "crc", "power-on"] | None
-_FAULTS: dict[Fault, int] = {
-    None: layout.HEALTHY,
-    "missing": layout.MISSING,
-    "crc": layout.BAD_CRC,
-    "power-on": layout.BROWNING_OUT,
-}
+# In the order of their codes in the stand-in's layout.py.
+_LEVELS = (None, 0, 1)
+_FAULTS: tuple[Fault, ...] = ("missing", None, "crc", "power-on")
 
 
 class LevelChange(NamedTuple):
@@ -41,42 +35,35 @@ class Pin:
         # What the board last sent to an LED strip.
         self.bitstream = b""
         self._chip = chip
-        self._changes: deque[LevelChange] = deque(maxlen=MAX_CHANGES)
-        self._changed = threading.Condition()
+        self._changes: Mailbox[LevelChange] = Mailbox(MAX_CHANGES)
+        self._latest = LevelChange(0, None)
+        self._changes.put(self._latest)
 
     @property
     def level(self) -> int | None:
         """What the board puts out."""
         self._chip.take_events()
-        with self._changed:
-            return self._changes[-1].level if self._changes else None
+        return self._latest.level
 
     @property
     def history(self) -> list[LevelChange]:
         self._chip.take_events()
-        with self._changed:
-            return list(self._changes)
+        return self._changes.read(since=1)[0]
 
     def wait_for(self, level: int | None, timeout_s: float = 30) -> LevelChange:
         """Return once the board puts out `level`, however briefly, with the time it began."""
         self._chip.take_events()
-        with self._changed:
-            seen = self._changes[-1] if self._changes else LevelChange(0, None)
-
-            def match() -> LevelChange | None:
-                recent = (each for each in (seen, *self._changes) if each[0] >= seen[0])
-                return next((each for each in recent if each.level == level), None)
-
-            if change := self._changed.wait_for(match, timeout_s):
-                return change
+        present = self._changes.mark() - 1
+        if change := self._changes.find(lambda each: each.level == level, present, timeout_s):
+            return change
         raise RigError(f"pin {self.number} is {self.level}, not {level}, after {timeout_s:g} s")
 
     def drive(self, level: int | None) -> None:
         """Set what the board reads. None leaves the pin to its pull resistor."""
-        if level not in _CODES:
+        if level not in _LEVELS:
             raise UsageError(f"a pin's level is 0, 1 or None, not {level!r}")
         was_high = self._reads_high()
-        self._chip.memory.inputs[self.number] = _CODES[level]
+        self._chip.memory.inputs[self.number] = _LEVELS.index(level)
         if self._reads_high() != was_high:
             self._chip.ring(self.number | (0 if was_high else layout.RISING))
         self._chip.nudge()
@@ -86,10 +73,8 @@ class Pin:
         self._chip.memory.microvolts[self.number] = round(min(max(volts, 0), 3.3) * 1e6) + 1
 
     def record(self, code: int, monotonic_s: float) -> None:
-        with self._changed:
-            earliest_s = self._changes[-1].monotonic_s + 1e-6 if self._changes else 0
-            self._changes.append(LevelChange(max(monotonic_s, earliest_s), _LEVELS[code]))
-            self._changed.notify_all()
+        self._latest = LevelChange(max(monotonic_s, self._latest.monotonic_s + 1e-6), _LEVELS[code])
+        self._changes.put(self._latest)
 
     def _reads_high(self) -> bool:
         memory = self._chip.memory
@@ -117,7 +102,7 @@ class DS18B20:
 
     @property
     def fault(self) -> Fault:
-        return next(name for name, code in _FAULTS.items() if code == self._state.fault)
+        return _FAULTS[int(self._state.fault)]
 
     @fault.setter
     def fault(self, name: Fault) -> None:
@@ -125,4 +110,4 @@ class DS18B20:
             raise UsageError(f"a sensor's fault is one of {list(_FAULTS)}, not {name!r}")
         if self._state.fault in (layout.MISSING, layout.BROWNING_OUT):
             self._state.converted = self._state.converting = 0  # It has just got its power back.
-        self._state.fault = _FAULTS[name]
+        self._state.fault = _FAULTS.index(name)

@@ -186,7 +186,7 @@ def test_a_broker_off_this_machine_is_replaced_by_a_private_one(tmp_path, caplog
     with run_virtually(write(tmp_path / "app.py", SENSOR), config) as rehearsal:
         online = rehearsal.board.log.wait_for(r"online as greenhouse at 127\.0\.0\.1:")
     port = online.message.rpartition(":")[2].split()[0]
-    assert f"The node uses its TLS port, {port}," in caplog.text
+    assert f"so the node uses port {port}" in caplog.text
     assert "Using a private broker, not the settings' mqtts://broker.invalid" in caplog.text
 
 
