@@ -4,7 +4,7 @@ import dataclasses
 import re
 import secrets
 import subprocess
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,7 +19,7 @@ from mqrig.util.scratch import ScratchFolder
 START_TIMEOUT_S = 150
 
 
-class PrivateBroker(ABC):
+class PrivateBroker(ExitStack):
     """The real program, on free ports, in a temporary folder.
 
     `address` is plain MQTT; `address_for("mqtts")` and so on need the scheme in `schemes`. Off
@@ -37,8 +37,8 @@ class PrivateBroker(ABC):
     """Patterns that find these in its log."""
 
     def __init__(self, host: str, login: bool, schemes: Sequence[str]) -> None:
-        self._held = ExitStack()
-        self._held.callback((scratch := ScratchFolder(self.kind)).cleanup)
+        super().__init__()
+        self.callback((scratch := ScratchFolder(self.kind)).cleanup)
         self.folder = Path(scratch.name)
         self._log = self._write("log", "")
         self._process: subprocess.Popen[bytes] | None = None
@@ -73,6 +73,7 @@ class PrivateBroker(ABC):
         earlier = len(self.log())
         with self._log.open("ab") as log:
             self._process = self._spawn(stdout=log, stderr=log)
+        self.callback(self.kill)  # Its data goes anyway, and an orderly stop takes time.
 
         def is_ready() -> bool:
             return self._ready in self.log()[earlier:]
@@ -98,23 +99,15 @@ class PrivateBroker(ABC):
         self.stop()
         self.start()
 
-    def close(self) -> None:
-        self.kill()  # Its data goes anyway, and an orderly stop takes time.
-        self._held.close()
-
     def log(self) -> str:
         return self._log.read_text(encoding="utf-8", errors="replace")
 
     def __enter__(self) -> Self:
-        try:
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
             self.start()
-        except BaseException:
-            self.close()
-            raise
+            on_failure.pop_all()
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @property
     def _is_running(self) -> bool:
@@ -124,7 +117,7 @@ class PrivateBroker(ABC):
     def _spawn(self, **output: Any) -> subprocess.Popen[bytes]: ...
 
     def _hold_port(self) -> int:
-        return self._held.enter_context(processes.hold_port())
+        return self.enter_context(processes.hold_port())
 
     def _write(self, name: str, content: str, mode: int = 0o600) -> Path:
         path = self.folder / name

@@ -1,10 +1,11 @@
 """Turns `--broker` into a private broker that we run, or somebody else's that we visit."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from mqrig.brokers.base import PrivateBroker
 from mqrig.brokers.mosquitto import Mosquitto
@@ -84,14 +85,7 @@ def choose_for_board(
 
 
 @contextmanager
-def open_broker(
-    choice: BrokerAddress | str,
-    *,
-    host: str = "127.0.0.1",
-    schemes: Sequence[str] = (),
-    names: Sequence[str] = (),
-    login: bool = False,
-) -> Iterator[Broker]:
+def open_broker(choice: BrokerAddress | str, **options: Any) -> Iterator[Broker]:
     """The options are those of a private broker; an outside one is what it is."""
     if isinstance(choice, BrokerAddress):
         yield Broker(choice)
@@ -101,5 +95,5 @@ def open_broker(
         from mqrig.brokers.rabbitmq import RabbitMQ
 
         make = RabbitMQ
-    with make(host=host, schemes=schemes, names=names, login=login) as private:
+    with make(**options) as private:
         yield Broker(private.address, private)

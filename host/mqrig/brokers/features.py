@@ -2,7 +2,7 @@
 
 import secrets
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 
 from mqrig.errors import UsageError
@@ -28,9 +28,9 @@ class Feature(Enum):
 
 @dataclass(frozen=True)
 class Features:
-    broker: str = ""
+    broker: str
     """What shows that it lacks them, to begin a sentence."""
-    missing: set[Feature] = field(default_factory=set)
+    missing: set[Feature]
 
     def lacks(self, feature: Feature) -> str | None:
         """One line with cause and remedy, or None if the feature is not known to be missing."""
@@ -38,13 +38,10 @@ class Features:
 
     def check_topic(self, topic: str) -> None:
         """Refuse an id, prefix, topic or filter that this broker would silently get wrong."""
-        needs = {
-            Feature.SHARED_SUBSCRIPTIONS: topic.startswith("$share/"),
-            Feature.DOTS: "." in topic,
-        }
-        for feature, needed in needs.items():
-            if needed and (reason := self.lacks(feature)):
-                raise UsageError(reason)
+        if topic.startswith("$share/") and (reason := self.lacks(Feature.SHARED_SUBSCRIPTIONS)):
+            raise UsageError(reason)
+        if "." in topic and (reason := self.lacks(Feature.DOTS)):
+            raise UsageError(reason)
 
 
 def examine(address: BrokerAddress, prefix: str = "mqrig") -> Features:

@@ -1,11 +1,11 @@
 """A private Mosquitto."""
 
-import base64
 import dataclasses
 import hashlib
 import secrets
 import subprocess
 import time
+from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -54,9 +54,7 @@ class Mosquitto(PrivateBroker):
         if acl is not None:
             self._options["acl_file"] = self._write("acl", acl)
         if password := self._plain.password:
-            self._options["password_file"] = self._write(
-                "passwords", f"mqrig:{_hashed(password)}\n"
-            )
+            self._options["password_file"] = self._write("passwords", _password_line(password))
         if {"mqtts", "wss"} & set(schemes):
             if any_certificate and is_loopback(host) and not client_certificates:
                 self._reuse_certificates(names)
@@ -70,10 +68,8 @@ class Mosquitto(PrivateBroker):
     def _configuration(self) -> str:
         lines = list(self._options.items())
         for address in map(self.address_for, self._ports):
-            lines += [
-                ("listener", f"{address.port} {address.host}"),
-                *self._listener_options.items(),
-            ]
+            lines += [("listener", f"{address.port} {address.host}")]
+            lines += self._listener_options.items()
             if address.websocket:
                 lines += [("protocol", "websockets"), ("socket_domain", "ipv4")]
             if address.tls:
@@ -86,9 +82,9 @@ class Mosquitto(PrivateBroker):
     def _reuse_certificates(self, names: Sequence[str]) -> None:
         """For a day, since making them takes a sixth of a first test's set-up."""
         digest = hashlib.sha256(repr([self._plain.host, *names]).encode()).hexdigest()
-        name = f"loopback-{digest[:16]}"
+        kept = cache_dir() / f"loopback-{digest[:16]}"
         with suppress(OSError, ValueError):
-            seal, _, content = (cache_dir() / name).read_text(encoding="utf-8").partition("\n")
+            seal, _, content = kept.read_text(encoding="utf-8").partition("\n")
             if seal == _seal_of_today(content):
                 ca, *_ = map(self._write, _CERTIFICATES, content.split("\f"))
                 self._secure = dataclasses.replace(self._plain, ca=(ca,))
@@ -96,16 +92,14 @@ class Mosquitto(PrivateBroker):
         self._make_certificates(names)
         content = "\f".join((self.folder / each).read_text("utf-8") for each in _CERTIFICATES)
         with suppress(OSError, UsageError):
-            files.write_text(
-                cache_dir() / name, f"{_seal_of_today(content)}\n{content}", private=True
-            )
+            files.write_text(kept, f"{_seal_of_today(content)}\n{content}", private=True)
 
 
-def _hashed(password: str) -> str:
+def _password_line(password: str) -> str:
     """As `mosquitto_passwd` writes it."""
     salt, rounds = secrets.token_bytes(12), 101
     digest = hashlib.pbkdf2_hmac("sha512", password.encode(), salt, rounds)
-    return f"$7${rounds}${base64.b64encode(salt).decode()}${base64.b64encode(digest).decode()}"
+    return f"mqrig:$7${rounds}${b64encode(salt).decode()}${b64encode(digest).decode()}\n"
 
 
 def _seal_of_today(content: str) -> str:

@@ -88,7 +88,7 @@ class RabbitMQ(PrivateBroker):
     def _spawn(self, **output: Any) -> subprocess.Popen[bytes]:
         if not self._epmd_listens():
             epmd = ["epmd", "-address", _LOOPBACK, "-port", str(self._epmd_port)]
-            self._held.callback(processes.stop, processes.spawn(epmd, **output))
+            self.callback(processes.stop, processes.spawn(epmd, **output))
         if not Deadline(START_TIMEOUT_S).poll(self._epmd_listens):
             raise RigError("RabbitMQ did not start: its name server, epmd, does not run")
         self._write("rabbitmq.conf", "".join(f"{k} = {v}\n" for k, v in self.options.items()))

@@ -27,11 +27,16 @@ RETURN_S = 25  # A board that another has evicted is back within `broker.retry_m
 ALIVE = ("online", "sleeping")
 HEALTH = ["rssi", "heap_free", "gap_ms", "backlog", "parked"]
 HEALTH += ["errors", "dropped", "stale", "reconnects"]
-_SENT_BY_NODES = ("status", "info", "health", "log", "telemetry", "state")
+_REPORTS = ("info", "health", "log", "telemetry", "state")
+_SIGNS_OF_LIFE = (*_REPORTS, "probe/out", "update/out")
 _CLASH_S = 600  # How long a clash is shown after its last sign, beyond the node's silence.
 _MAX_TEXT = 80
 _MAX_REPORT_BYTES = 8192
 _REMEMBERED_LINES = 32
+
+
+_News = Iterator[tuple[str, str, str]]
+"""The kind, level and text of each event."""
 
 
 def short(value: object, width: int = _MAX_TEXT) -> str | None:
@@ -183,10 +188,7 @@ class NodeState:
             self._take_telemetry(document, message)
         elif name.startswith("state/"):
             self._take_state(name.removeprefix("state/"), message.payload, document)
-        is_its_own = name != "status" and name.startswith(
-            (*_SENT_BY_NODES, "probe/out", "update/out")
-        )
-        if is_its_own and message.payload and not message.retained:
+        if name.startswith(_SIGNS_OF_LIFE) and message.payload and not message.retained:
             self.heard_s = message.received_s
         dates = sent_s(document), number(document.get("up")), message.retained
         return [
@@ -214,14 +216,6 @@ class NodeState:
         """We were cut off ourselves, so its silence up to now says nothing."""
         self.watched_s, self.heard_s, self.asked_s = now_s, None, None
 
-    def trouble(self, now_s: float, grace_s: float = GRACE_S) -> str | None:
-        """`offline`, `overdue` or `two boards`; None if nothing speaks against it."""
-        if self.clash:
-            return "two boards"
-        if self.status == "offline":
-            return "offline"
-        return "overdue" if self.overdue(now_s, grace_s) else None
-
     def overdue(self, now_s: float, grace_s: float) -> bool:
         if self.status == "sleeping":
             return self._late(self.heard_s or self.info_s or self.watched_s, now_s, grace_s)
@@ -244,7 +238,7 @@ class NodeState:
         due_s = self.next_due_s
         return due_s is not None and now_s > since_s + due_s * CLOCK_DRIFT + grace_s
 
-    def _take_status(self, message: Message) -> Iterator[tuple[str, str, str]]:
+    def _take_status(self, message: Message) -> _News:
         status = excerpt(message.payload, _MAX_TEXT) or None
         if not message.retained and status in ALIVE:  # The broker sends a will.
             self.heard_s = message.received_s
@@ -271,7 +265,7 @@ class NodeState:
             booted_s = at_s - up_ms / 1000
             self.booted_s = booted_s if is_exact else min(booted_s, self.booted_s or booted_s)
 
-    def _take_info(self, info: dict[str, Any], message: Message) -> Iterator[tuple[str, str, str]]:
+    def _take_info(self, info: dict[str, Any], message: Message) -> _News:
         before, version, update = self.info, self.version, self.update
         if is_new_boot := info.get("boot") != before.get("boot"):
             if not message.retained and self._is_rival(info):
@@ -291,9 +285,7 @@ class NodeState:
         elif before and self.version and (self.version, self.update) != (version, update):
             yield "update", "INFO", f"runs {self.version}"
 
-    def _take_health(
-        self, health: dict[str, Any], message: Message
-    ) -> Iterator[tuple[str, str, str]]:
+    def _take_health(self, health: dict[str, Any], message: Message) -> _News:
         self.health, self.health_s = health, self._date(health, message)
         # A listener has had the reading itself, which may have no date but that of its arrival.
         is_wanted = message.retained or not self.reading_unix_s
@@ -303,7 +295,7 @@ class NodeState:
             figures = self.figures | {"gap_task": short(health.get("gap_task"))}
             yield "health", "DEBUG", json.dumps({k: v for k, v in figures.items() if v is not None})
 
-    def _take_log(self, line: dict[str, Any], message: Message) -> Iterator[tuple[str, str, str]]:
+    def _take_log(self, line: dict[str, Any], message: Message) -> _News:
         level, text = line.get("level"), str(line.get("text", message.text))
         # The node sends its last lines again for every new listener, with `ts` once it knows it.
         up_ms = number(line.get("up"))
@@ -355,7 +347,7 @@ class FleetView:
     def receive(self, message: Message) -> list[Event]:
         events = []
         for node_id, name, plain in self.topics.plain(message):
-            is_its_own = plain.payload and name.partition("/")[0] in _SENT_BY_NODES
+            is_its_own = plain.payload and name.partition("/")[0] in ("status", *_REPORTS)
             if node := self.node(node_id) if is_its_own else self.nodes.get(node_id):
                 events += node.take(name, plain)
             if name == "status" and not plain.payload:  # Somebody has cleared the node away.

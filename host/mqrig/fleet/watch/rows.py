@@ -14,9 +14,13 @@ UNKNOWN = "unknown"
 
 
 def trouble_of(node: NodeState, now_s: float, grace_s: float) -> str | None:
+    """None if it is known to be up."""
+    if node.clash:
+        return "two boards"
+    if node.status == "offline" or node.overdue(now_s, grace_s):
+        return "offline" if node.status == "offline" else "overdue"
     seems_alive = node.status in ALIVE if node.status else node.heard_s
-    is_unknown = node.in_doubt(now_s, grace_s) or not seems_alive
-    return node.trouble(now_s, grace_s) or (UNKNOWN if is_unknown else None)
+    return UNKNOWN if node.in_doubt(now_s, grace_s) or not seems_alive else None
 
 
 def row_of(node: NodeState, now_s: float, grace_s: float) -> Row:
