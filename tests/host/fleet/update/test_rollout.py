@@ -128,11 +128,13 @@ def test_an_update_that_breaks_a_budget_is_withdrawn(site, mqrig, monkeypatch):
     monkeypatch.setattr("mqrig.measure.plan.DURATION_S", 0)
     monkeypatch.setattr("mqrig.measure.subjects.base.Subject.usual_rate_per_s", 100)
     board = site.node()
-    site.write(2, "import time\nnode.every(150)(lambda: time.sleep_ms(140))")
-    run = mqrig("update", "a", "--app", "app", "--trial", "0", "--budget", "rtt_ms.p50<30")
-    assert (run.code, run.err.count("budget rtt_ms.p50<30 passed")) == (1, 1)
+    # No load on this machine changes it: a task that has not run fails any such budget.
+    site.write(2, "node.after(86_400_000, lambda: None)")
+    budget = "loop_delay_ms.max<600000"
+    run = mqrig("update", "a", "--app", "app", "--trial", "0", "--budget", budget)
+    assert (run.code, run.err.count(f"budget {budget} passed")) == (1, 1)
     assert "rolled back to" in run.err
-    assert "over budget: rtt_ms.p50<30 failed" in run.err
+    assert f"over budget: {budget} failed" in run.err
     assert runs(board) == ["1 1 1 1", "2 2 2 2", "1 1 1 1"]
 
 

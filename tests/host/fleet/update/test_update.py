@@ -16,6 +16,7 @@ from support.provision import tree, write
 from support.updating import FILLS, KEEPS, QUICK, Site, runs, said, stored, until
 
 SLEEPER = "node.after(0, lambda: node.sleep(300))"
+HANG = "import time\nwhile True: time.sleep(60)"
 SECOND_NODE = "node.stop(connect=False); node = Node()"
 
 
@@ -48,8 +49,8 @@ def test_only_what_changed_is_sent_and_no_password_can_be_read(site):
         ({"code": "import machine; machine.reset()"}, "the board was reset"),
         ({"code": "import sys; sys.exit()"}, "it crashed: SystemExit"),
         ({"code": "node.run = lambda: None"}, "the app ended"),
-        ({"code": "while True: pass", "more": "loop.watchdog_s = 0"}, "it hung"),
-        ({"code": "node.stop(connect=False)\nwhile True: pass"}, "it hung"),
+        ({"code": HANG, "more": "loop.watchdog_s = 0"}, "it hung"),
+        ({"code": f"node.stop(connect=False)\n{HANG}"}, "it hung"),
         ({"url": "mqtt://127.0.0.1:1", "code": SECOND_NODE}, "it did not come online: tcp failed"),
         ({"url": "mqtt://127.0.0.1:1"}, "it did not come online: tcp failed"),
         ({"url": "mqtt://127.0.0.1:1", "code": SLEEPER}, "it did not come online"),
