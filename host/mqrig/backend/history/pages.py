@@ -3,7 +3,6 @@
 The database packs each column of a page into one text: fetching row by row takes twice as long.
 """
 
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from mqrig.backend.history.database import Snapshot
 from mqrig.backend.ingest.schema import ALL_DEVICES, NUMBERED, TIME_MS
+from mqrig.backend.ingest.store import now_ms
 from mqrig.backend.ingest.values import Values, flattened
 
 END_OF_TIME_MS = 2**62
@@ -57,7 +57,7 @@ class Selection:
     """Empty for all."""
     since_ms: int = 0
     until_ms: int = END_OF_TIME_MS
-    now_ms: int = field(default_factory=lambda: time.time_ns() // 1_000_000)
+    now_ms: int = field(default_factory=now_ms)
     """From before the database is opened, or a long export would make every node look silent."""
 
 
@@ -118,17 +118,16 @@ class History:
             coming = self._snapshot.ahead.submit(next, packed, None)
             yield flattened(texts[0]), texts[1:]
 
-    def rows(self, device: str) -> Iterator[Row]:
-        """In time order."""
-        for readings, keys in self.only(device).pages(*_KEYS):
-            yield from _rows(readings, keys)
+    def rows(self, device: str) -> Iterator[list[Row]]:
+        """In time order, a page at once."""
+        return (_rows(*page) for page in self.only(device).pages(*_KEYS))
 
     def sample(self, device: str, count: int, start_ms: int, end_ms: int) -> list[Row]:
         """Its first readings in any span, or its last for a negative `count`, in time order."""
         order = ", ".join(key + " DESC" * (count < 0) for key in _KEYS)
         query = _packing(_KEYS, f"{_OF_DEVICE} ORDER BY {order} LIMIT {abs(count)}")
         ((data, *keys),) = self._ask(query, device=device, start=start_ms, end=end_ms)
-        rows = list(_rows(flattened(data), keys)) if data else []
+        rows = _rows(flattened(data), keys) if data else []
         return rows if count > 0 else rows[::-1]
 
     def outline(self, device: str, has_numbers: bool) -> Iterator[tuple[Column, Iterable[Streak]]]:
@@ -209,6 +208,6 @@ def _joined(columns: Iterable[str]) -> str:
     return ", ".join(f"{{join}}(CAST({column} AS text), '{SEPARATOR}')" for column in columns)
 
 
-def _rows(readings: list[Values], keys: list[str]) -> Iterator[Row]:
+def _rows(readings: list[Values], keys: list[str]) -> list[Row]:
     times_ms, runs, numbers = (each.split(SEPARATOR) for each in keys)
-    return map(Row, readings, map(int, times_ms), runs, map(int, numbers))
+    return list(map(Row, readings, map(int, times_ms), runs, map(int, numbers)))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from itertools import chain, islice
+from itertools import chain, filterfalse, groupby
 
 from mqrig.backend.history.losses import RUNS_IN_MIND
 from mqrig.backend.history.pages import Happening, History, Row
@@ -12,7 +12,6 @@ from mqrig.backend.ingest.values import Name, spelt
 
 SLOTS = 500
 MAX_VALUES = 12
-_ROWS_AT_ONCE = 200
 _MAX_SIZE = 1e300  # An axis needs room above it.
 
 Point = tuple[float, int]
@@ -46,13 +45,14 @@ class Trace:
         self._nulls: dict[Name, dict[int, int]] = defaultdict(dict)
         self._rhythms: dict[Name, Rhythm] = defaultdict(Rhythm)
         self._latest: dict[str, tuple[int, int]] = {}
-        rows = history.rows(device.device)
-        while some := list(islice(rows, _ROWS_AT_ONCE)):
-            for row in some:
+        for rows in history.rows(device.device):
+            for row in rows:
                 self._add_hole(row)
-                self._add_values(row)
+                self._add_names(row)
+            for slot, same in groupby(rows, lambda row: self._slot(row.time_ms)):
+                self._add_values(slot, list(same))
             for name in self.series:
-                self._rhythms[name].add([row.time_ms for row in some if name in row.values])
+                self._rhythms[name].add([row.time_ms for row in rows if name in row.values])
         for rhythm in self._rhythms.values():
             rhythm.add([], leave=0)
 
@@ -79,15 +79,28 @@ class Trace:
             self.holes[slot] = (self.holes.get(slot, (last_ms,))[0], row.time_ms)
         self._latest[row.run] = max(last, row.number), row.time_ms
 
-    def _add_values(self, row: Row) -> None:
-        slot = self._slot(row.time_ms)
-        for name, value in row.values.items():
-            if not isinstance(value, int | float) or abs(value) > _MAX_SIZE:
-                if name in self.series:
-                    self._nulls[name][slot] = row.time_ms
-            elif name in self.series or len(self.series) < MAX_VALUES:
-                slots, point = self.series.setdefault(name, {}), (float(value), row.time_ms)
-                low, high = slots.get(slot, (point, point))
-                slots[slot] = (min(low, point), max(high, point))
-            else:
-                self.has_more_values = True
+    def _add_names(self, row: Row) -> None:
+        for name in filterfalse(self.series.__contains__, row.values):
+            if _points([row], name):
+                self.has_more_values = len(self.series) == MAX_VALUES
+                if self.has_more_values:
+                    return
+                self.series[name] = {}
+
+    def _add_values(self, slot: int, rows: list[Row]) -> None:
+        """By name, which takes half the time that it does by reading."""
+        for name, slots in self.series.items():
+            if len(points := _points(rows, name)) < len(rows):
+                nulls = {row.time_ms for row in rows if name in row.values}
+                if nulls := nulls - {ms for _, ms in points}:
+                    self._nulls[name][slot] = max(nulls)
+            if points := [*points, *slots.get(slot, ())]:
+                slots[slot] = min(points), max(points)
+
+
+def _points(rows: list[Row], name: Name) -> list[Point]:
+    return [
+        (value, row.time_ms)
+        for row in rows
+        if isinstance(value := row.values.get(name), (float, int)) and abs(value) <= _MAX_SIZE
+    ]
