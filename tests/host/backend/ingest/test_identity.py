@@ -14,8 +14,7 @@ from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.errors import UsageError
 from mqrig.mqtt.client import Client
 from support.fanin import ScriptedNode, ask, now_ms, numbered, sql, wait_until
-from support.old_databases import COMMITS, write_old
-from support.released import released
+from support.old_databases import COMMITS, release_of, write_old
 
 
 @pytest.fixture
@@ -254,12 +253,10 @@ def test_a_clone_in_postgresql_is_a_copy(plan, node, postgres):
 
 
 @pytest.mark.parametrize("version", COMMITS)
-def test_an_upgraded_database_keeps_the_session_that_a_release_left(
-    plan, node, tmp_path, db, version
-):
+def test_an_upgraded_database_keeps_the_session_that_a_release_left(plan, node, db, version):
     plan = at(plan, db)
     options = ("--broker", plan.broker, "--db", plan.db, "--topic", plan.topic_filter)
-    old = released(tmp_path / "release", COMMITS[version])
+    old = release_of(version)
     old.mqrig("ingest", *options, "--duration-s", 0)
     node.take(numbered(0))
     assert gets(plan, node, 1) == [0, 1]
