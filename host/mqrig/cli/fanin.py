@@ -85,8 +85,7 @@ def _conclude(report: FaninReport) -> None:
     for line in fanin_text.lines("buffers", report):
         say(line, "bold")
     if report.steps:
-        bars = "\n".join(fanin_text.bars(report))
-        out.print(f"\n{bars if out.encoding.startswith('utf') else bars.replace('█', '#')}\n")
+        out.print()
         say(fanin_text.lines("headline", report)[0], "bold")
         for line in fanin_text.lines("advice", report):
             say(line)

@@ -6,7 +6,6 @@ It uses a temporary copy of the routes, one topic level down, so real queues nev
 import dataclasses
 import os
 import secrets
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from mqrig.backend.amqp.link import open_channel
 from mqrig.backend.amqp.plan import plan
 from mqrig.backend.amqp.relay import feed_queue, forward
 from mqrig.backend.amqp.topology import MQTT_EXCHANGE, Binding
+from mqrig.backend.ingest.store import now_ms
 from mqrig.errors import RigError, UsageError
 from mqrig.mqtt.address import BrokerAddress
 from mqrig.mqtt.client import Client
@@ -80,8 +80,7 @@ def mqtt_address(amqp: AmqpAddress, url: str | None) -> BrokerAddress:
 
 
 def _reading(seq: int, check: CheckSection) -> bytes:
-    now_ms = time.time_ns() // 1_000_000
-    return to_json({"ts": now_ms, "up": 0, "boot": "0" * 16, "seq": seq, "data": check.data})
+    return to_json({"ts": now_ms(), "up": 0, "boot": "0" * 16, "seq": seq, "data": check.data})
 
 
 def _collect(channel: Channel, routes: Routes, scope: str) -> dict[str, int]:

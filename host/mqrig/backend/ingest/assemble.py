@@ -129,9 +129,8 @@ def _read_malformed_again(store: Store, sorter: Sorter) -> None:
 def open_store(db: str, kafka: Kafka | None = None) -> Store:
     if is_kafka(db):
         with needs("confluent-kafka"):
-            from mqrig.backend.ingest.kafka.cluster import Cluster
             from mqrig.backend.ingest.kafka.store import KafkaStore
-        return KafkaStore(Cluster(KafkaAddress.parse(db), kafka or Kafka()))
+        return KafkaStore(db, kafka or Kafka())
     if db.startswith(POSTGRES_SCHEMES):
         with needs("psycopg[binary]"):
             from mqrig.backend.ingest.postgres import PostgresStore
@@ -163,10 +162,9 @@ def _source(
 ) -> Source:
     if is_kafka(plan.broker):
         with needs("confluent-kafka"):
-            from mqrig.backend.ingest.kafka.cluster import Cluster
             from mqrig.backend.ingest.kafka.source import KafkaSource
-        cluster = Cluster(KafkaAddress.parse(str(plan.broker)), plan.kafka)
-        return KafkaSource(cluster, plan.shared or f"mqrig-ingest-{me.id}", plan.window)
+        group = plan.shared or f"mqrig-ingest-{me.id}"
+        return KafkaSource(str(plan.broker), plan.kafka, group, plan.window)
     if isinstance(plan.broker, str):
         with needs("pika<2"):
             from mqrig.backend.ingest.worker import AmqpSource

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Self
 
 from mqrig.backend.ingest.events import Chronicle
 from mqrig.backend.ingest.readings import Batch, Delivery
@@ -31,7 +31,7 @@ FINISH_S = 2
 _STOP_TIMEOUT_S = 10
 
 
-class Source(Protocol):
+class Source:
     """A broker connection. `str()` names it without any password."""
 
     disconnects: int = 0
@@ -42,12 +42,14 @@ class Source(Protocol):
     dead_letters: str = ""
     """Says how many messages the broker has given up on, if any, and how to store them."""
 
+    def __init__(self) -> None:
+        self._stopping = threading.Event()
+
     def open(self) -> None:
         """Connect and subscribe, or raise an MqrigError and leave nothing open."""
 
     def await_answers(self) -> None:
         """Briefly, to what it leaves to `run`: further subscriptions, and the first receipts."""
-        return
 
     def run(self, pipeline: "Pipeline") -> None:
         """Call `pipeline.put` until `stop`, reconnecting as needed. Has a thread of its own.
@@ -66,6 +68,7 @@ class Source(Protocol):
 
     def stop(self) -> None:
         """Make `run` send the acknowledgements it holds, disconnect and return. Any thread."""
+        self._stopping.set()
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,6 @@ class Pipeline:
         self._totals = Totals()
         self._lags_ms: deque[int] = deque(maxlen=_LAG_SAMPLES)
         self._busy_since_s: float | None = None
-        self._previous = (time.monotonic(), Totals())
 
     def __enter__(self) -> Self:
         self._count_missing()

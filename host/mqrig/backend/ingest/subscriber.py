@@ -4,10 +4,9 @@ import contextlib
 import itertools
 import logging
 import queue
-import selectors
+import select
 import socket
 import ssl
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -96,9 +95,9 @@ class MqttSource(Source):
     """Speaks MQTT 5, which lets it choose its window, or 3.1.1 to a broker without it."""
 
     def __init__(self, address: BrokerAddress, session: Session, line: ReceiptLine) -> None:
+        super().__init__()
         self._address, self._session, self._line = address, session, line
         self._unsent: queue.SimpleQueue[Callable[[], bytes]] = queue.SimpleQueue()
-        self._stopping = threading.Event()
         self._taken_over = False
 
     def __str__(self) -> str:
@@ -124,42 +123,38 @@ class MqttSource(Source):
             self._link.socket.close()
 
     def ack(self, deliveries: list[Delivery]) -> None:
-        self._unsent.put(lambda: self._pubacks(deliveries))
-        self._wake()
+        self._hand_over(lambda: self._pubacks(deliveries))
 
     def send(self, receipts: list[Receipt]) -> None:
-        self._unsent.put(lambda: self._line.packets(self._version, receipts))
-        self._wake()
+        self._hand_over(lambda: self._line.packets(self._version, receipts))
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._wake()
+        super().stop()
+        self._hand_over(bytes)
 
-    def _wake(self) -> None:
+    def _hand_over(self, packets: Callable[[], bytes]) -> None:
+        """To the thread that has the socket, which this wakes."""
+        self._unsent.put(packets)
         with contextlib.suppress(OSError):  # Already rung, or already stopped.
             self._ringer.send(b"!")
 
     def _serve(self, link: _Link, pipeline: Pipeline) -> None:
-        with selectors.DefaultSelector() as both, selectors.DefaultSelector() as bell_only:
-            both.register(link.socket, selectors.EVENT_READ)
-            for selector in (both, bell_only):
-                selector.register(self._bell, selectors.EVENT_READ)
-            while not self._stopping.is_set():
-                if link.deliveries:
-                    pipeline.put(link.deliveries)
-                    link.deliveries = []
-                self._send_what_is_due(link)
-                # QoS 0 has no window, and Mosquitto 2.0.11 overruns its own: let TCP push back.
-                paused = pipeline.full
-                for key, _ in (bell_only if paused else both).select(_TICK_S):
-                    if key.fileobj is self._bell:
-                        self._bell.recv(4096)
-                    else:
-                        link.collect()
-                self._check_grant(link)
-                if paused:
-                    link.end_silence()
-                link.keep_alive()
+        while not self._stopping.is_set():
+            if link.deliveries:
+                pipeline.put(link.deliveries)
+                link.deliveries = []
+            self._send_what_is_due(link)
+            # QoS 0 has no window, and Mosquitto 2.0.11 overruns its own: let TCP push back.
+            heeded = [self._bell] if pipeline.full else [self._bell, link.socket]
+            ready = select.select(heeded, [], [], _TICK_S)[0]
+            if self._bell in ready:
+                self._bell.recv(4096)
+            if link.socket in ready:
+                link.collect()
+            elif link.socket not in heeded:
+                link.end_silence()
+            self._check_grant(link)
+            link.keep_alive()
         self._send_what_is_due(link)
         link.say_goodbye()
 

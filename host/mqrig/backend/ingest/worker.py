@@ -3,7 +3,7 @@
 import logging
 import threading
 from contextlib import suppress
-from queue import Empty, Full, Queue
+from queue import SimpleQueue
 from typing import Any
 
 from pika.adapters.thread_safe_connection import Channel
@@ -30,7 +30,7 @@ from mqrig.mqtt.wire import REDELIVERED
 log = logging.getLogger(__name__)
 
 _MAX_RECEIPT_BATCHES = 1000
-_TICK_S, _MAX_RETRY_S = 0.25, 30.0
+_FIRST_RETRY_S, _MAX_RETRY_S = 0.25, 30.0
 _MAX_PREFETCH = 2000  # Quorum queues allow no more.
 _MAX_NAME_BYTES = 255
 _MAX_TOPICS = 400_000
@@ -66,19 +66,19 @@ class AmqpSource(Source):
     def __init__(
         self, url: str, queue: str | None, filters: list[str], prefetch: int, me: Identity
     ) -> None:
+        super().__init__()
         self._address, self._me = AmqpAddress.parse(url), me
         self._topology = Topology() if queue else _own_queue(filters)
         self.queue = queue or next(iter(self._topology.queues))
         if len(self.queue.encode(errors="replace")) > _MAX_NAME_BYTES:
             raise UsageError(f"--queue: a name has at most {_MAX_NAME_BYTES} bytes")
         self._routed_here: set[str] | None = set() if queue else None
-        self._dead_queue: str | None = None
+        self._has_dead_letters = False
         self._prefetch = min(prefetch, _MAX_PREFETCH)
         self._link = Link(self._address, self._subscribe)
-        self._receipts: Queue[list[Receipt]] = Queue(_MAX_RECEIPT_BATCHES)
+        self._receipts: SimpleQueue[list[Receipt]] = SimpleQueue()
         self._carrier = threading.Thread(target=self._carry_receipts, daemon=True)
         self._running = threading.Event()
-        self._stopping = threading.Event()
 
     def __str__(self) -> str:
         return f"queue {self.queue} at {self._address}"
@@ -89,7 +89,8 @@ class AmqpSource(Source):
             if self._topology.queues:
                 _mark_as_ours(channel, self.queue, self._me)
             with suppress(ChannelClosedByBroker):  # Not every queue has them.
-                self._dead_queue = self._count_dead_letters(channel)
+                self._count_dead_letters(channel)
+                self._has_dead_letters = True
         self._link.open()
 
     def run(self, pipeline: Pipeline) -> None:
@@ -108,11 +109,12 @@ class AmqpSource(Source):
     def send(self, receipts: list[Receipt]) -> None:
         if not self._carrier.ident:
             self._carrier.start()
-        with suppress(Full):
-            self._receipts.put_nowait(receipts)
+        if self._receipts.qsize() < _MAX_RECEIPT_BATCHES:
+            self._receipts.put(receipts)
 
     def stop(self) -> None:
-        self._stopping.set()
+        super().stop()
+        self._receipts.put([])
 
     def _subscribe(self, channel: Channel) -> None:
         self._topology.declare(channel)
@@ -125,21 +127,15 @@ class AmqpSource(Source):
         """
         batch: list[Receipt] = []
         failures = 0
-        while not self._stopping.wait(min(_TICK_S * (2**failures - 1), _MAX_RETRY_S)):
+        while not self._stopping.wait(min(_FIRST_RETRY_S * (2**failures - 1), _MAX_RETRY_S)):
             try:
                 with open_channel(self._address) as channel:
-                    while batch := batch or self._next_receipts():
+                    while batch := batch or self._receipts.get():
                         self._publish(channel, batch)
                         batch, failures = [], 0
             except MqrigError as error:
                 if (failures := min(failures + 1, 10)) == 3:
                     log.warning("Cannot send receipts to %s: %s", MQTT_EXCHANGE, error)
-
-    def _next_receipts(self) -> list[Receipt]:
-        while not self._stopping.is_set():
-            with suppress(Empty):
-                return self._receipts.get(timeout=_TICK_S)
-        return []
 
     def _count_loss(self) -> None:
         self.disconnects += 1
@@ -147,14 +143,13 @@ class AmqpSource(Source):
     def _read_backlog(self, channel: Channel) -> None:
         state = channel.queue_declare(self.queue, passive=True, timeout=TIMEOUT_S)
         self.broker_backlog = state.method.message_count
-        if self._dead_queue:
+        if self._has_dead_letters:
             self._count_dead_letters(channel)
 
-    def _count_dead_letters(self, channel: Channel) -> str:
+    def _count_dead_letters(self, channel: Channel) -> None:
         name = dead_letters(self.queue)
         count = channel.queue_declare(name, passive=True, timeout=TIMEOUT_S).method.message_count
         self.dead_letters = f"dead letters {count} (store them with --queue {name})" * bool(count)
-        return name
 
     def _on_message(self, channel: Channel, method: Any, _: object, body: bytes) -> None:
         self._running.wait()  # Messages that waited arrive between `open` and `run`.

@@ -18,7 +18,8 @@ from typing import IO, Any, Self
 
 from mqrig.backend.ingest.assemble import IngestPlan, ingesting
 from mqrig.backend.ingest.pipeline import Figures
-from mqrig.backend.load.device import now_ms, telemetry_payload
+from mqrig.backend.ingest.store import now_ms
+from mqrig.backend.load.device import telemetry_payload
 from mqrig.backend.load.fleet import Key, Pause, SimulatedFleet, unique_name, wait_until
 from mqrig.errors import MqrigError, RigError
 from mqrig.mqtt.address import BrokerAddress

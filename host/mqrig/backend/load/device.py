@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any
 from paho.mqtt.client import convert_connack_rc_to_reason_code
 
 from mqrig.backend.ingest.readings import RECEIPT_LEVELS, RESEND_LEVEL
+from mqrig.backend.ingest.store import now_ms
 from mqrig.backend.load.receipts import HeldReadings
 from mqrig.errors import RigError
 from mqrig.mqtt import wire
@@ -35,10 +35,6 @@ class FleetPlan:
     ramp_s: float = 0
     receipts: bool = False
     mqtt_version: int = wire.MQTT_311
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 def telemetry_payload(ts: int, up: int, boot: str, seq: int, size_bytes: int = 0) -> bytes:

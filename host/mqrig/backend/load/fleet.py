@@ -13,7 +13,8 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
-from mqrig.backend.load.device import FleetPlan, SimulatedDevice, now_ms
+from mqrig.backend.ingest.store import now_ms
+from mqrig.backend.load.device import FleetPlan, SimulatedDevice
 from mqrig.errors import RigError, UsageError
 from mqrig.mqtt import wire
 from mqrig.mqtt.client import TIMEOUT_S

@@ -60,8 +60,10 @@ def test_options_that_a_kafka_worker_would_ignore_are_refused(mqrig, options):
 
 def test_the_missing_extra_is_named(ingest, monkeypatch):
     monkeypatch.setitem(sys.modules, "confluent_kafka", None)
-    monkeypatch.delitem(sys.modules, "mqrig.backend.ingest.kafka.cluster", raising=False)
-    assert "pip install 'confluent-kafka'" in ingest("kafka://localhost/t").err
+    for name in ("source", "store"):
+        monkeypatch.delitem(sys.modules, f"mqrig.backend.ingest.kafka.{name}", raising=False)
+    with hold_port() as port:
+        assert "pip install 'confluent-kafka'" in ingest(f"kafka://127.0.0.1:{port}/t").err
 
 
 def test_a_cluster_that_is_not_there(ingest, impatient):

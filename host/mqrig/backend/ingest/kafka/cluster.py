@@ -40,8 +40,8 @@ _TIMING = re.compile(r" \(after \d+ms in state .*")
 class Cluster:
     """Makes clients, and hears their complaints whenever they are polled."""
 
-    def __init__(self, address: KafkaAddress, settings: Kafka) -> None:
-        self.address, self.settings = address, settings
+    def __init__(self, url: str, settings: Kafka) -> None:
+        self.address, self.settings = KafkaAddress.parse(url), settings
         self.trouble = ""
         """The last word on a connection that failed."""
         self.disconnects = 0
@@ -66,7 +66,7 @@ class Cluster:
         try:
             return kind(shared | self._security() | options)
         except KafkaException as error:
-            raise UsageError(f"[kafka] in the settings: {_words(error.args[0])}") from None
+            raise UsageError(f"[kafka] in the settings: {_gist(error.args[0].str())}") from None
 
     def find_topic(self, client: Producer | Consumer) -> ClusterMetadata:
         deadline, try_s, name = Deadline(TIMEOUT_S), _FIRST_TRY_S, self.address.topic
@@ -80,7 +80,7 @@ class Cluster:
                 if try_s <= 0:
                     raise RigError(
                         f"cannot connect to {self.address}:"
-                        f" {self.trouble or _words(error.args[0])};"
+                        f" {self.trouble or _gist(error.args[0].str())};"
                         " check the servers, and TLS and the login under [kafka] in node.toml"
                     ) from None
         if (fault := found.topics[name].error) and self.is_lasting(fault):
@@ -116,7 +116,7 @@ class Cluster:
             remedy = "set this machine's clock"
         elif error.code() in _TOO_LARGE:
             remedy = "raise the topic's max.message.bytes to its default of 1 MB"
-        return RigError(f"{self.address}: {_words(error)}; {remedy} and start again")
+        return RigError(f"{self.address}: {_gist(error.str())}; {remedy} and start again")
 
     def log(self, _level: int, _form: str, facility: str, _client: str, text: str) -> None:
         """librdkafka's log. Most of it is about retries, which it sees to itself."""
@@ -156,10 +156,6 @@ class Cluster:
             return as_pem(read_certificates(self.settings.ca)).decode()
         roots = client_context(self.address.servers[0]).get_ca_certs(binary_form=True)
         return "".join(map(ssl.DER_cert_to_PEM_cert, roots))
-
-
-def _words(error: KafkaError) -> str:
-    return _gist(error.str())
 
 
 def _gist(text: str) -> str:

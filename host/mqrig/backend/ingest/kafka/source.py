@@ -10,10 +10,10 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Topic
 from mqrig.backend.ingest.kafka.cluster import FAULT_HEADER, Cluster
 from mqrig.backend.ingest.pipeline import Pipeline, Source
 from mqrig.backend.ingest.readings import MAX_PAYLOAD_BYTES, Delivery
-from mqrig.backend.ingest.receipts import Receipt
 from mqrig.backend.ingest.store import now_ms
 from mqrig.errors import RigError
 from mqrig.mqtt.wire import REDELIVERED
+from mqrig.settings.kafka import Kafka
 from mqrig.util.text import printable
 
 log = logging.getLogger(__name__)
@@ -37,48 +37,24 @@ _CONSUMER = {
 }
 
 
-class _Backlog:
-    """What the whole group has yet to read. It has connections of its own, free of fetches."""
-
-    def __init__(self, cluster: Cluster, group: str) -> None:
-        self.spans: dict[int, tuple[int, int]] | None = None
-        """By partition, from the group's offset to the end. None while Kafka does not say."""
-        self._topic = cluster.address.topic
-        self._onlooker = cluster.client(Consumer, {"group.id": group})
-
-    def follow(self, stopping: threading.Event) -> None:
-        while not stopping.wait(_LOOK_EVERY_S):
-            self.look()
-
-    def look(self) -> None:
-        try:
-            topic = self._onlooker.list_topics(self._topic, LOOK_S).topics[self._topic]
-            partitions = [TopicPartition(self._topic, number) for number in topic.partitions]
-            committed = self._onlooker.committed(partitions, LOOK_S)
-            self.spans = {each.partition: self._span(each) for each in committed}
-        except KafkaException:
-            self.spans = None
-        self._onlooker.poll(0)
-
-    def _span(self, committed: TopicPartition) -> tuple[int, int]:
-        start, end = self._onlooker.get_watermark_offsets(committed, LOOK_S)
-        return max(committed.offset, start), end
-
-
 class KafkaSource(Source):
-    def __init__(self, cluster: Cluster, group: str, window: int) -> None:
-        self._cluster, self._group, self._window = cluster, group, window
+    """No way leads back to the nodes. They had their receipts from the ingest before Kafka."""
+
+    def __init__(self, url: str, settings: Kafka, group: str, window: int) -> None:
+        super().__init__()
+        self._cluster, self._group, self._window = Cluster(url, settings), group, window
         self._committed: queue.SimpleQueue[list[Delivery]] = queue.SimpleQueue()
         self._unacknowledged = 0
         self._positions: dict[int, int] = {}
-        self._stopping = threading.Event()
+        self._spans: dict[int, tuple[int, int]] | None = None
+        """By partition, from the whole group's offset to the end. None while Kafka does not say."""
 
     def __str__(self) -> str:
         return f"{self._cluster.address} as a member of {self._group}"
 
     @property
     def broker_backlog(self) -> int | None:  # type: ignore[override]
-        if (spans := self._backlog.spans) is None:
+        if (spans := self._spans) is None:
             return None
         return sum(
             max(end - max(start, self._positions.get(partition, 0)), 0)
@@ -96,14 +72,14 @@ class KafkaSource(Source):
         try:
             self._cluster.find_topic(self._consumer)
             self._consumer.subscribe([self._cluster.address.topic])
-            self._backlog = _Backlog(self._cluster, self._group)
-            self._backlog.look()
+            self._onlooker = self._cluster.client(Consumer, {"group.id": self._group})
+            self._look()
         except BaseException:
             self._consumer.close()
             raise
 
     def run(self, pipeline: Pipeline) -> None:
-        watcher = threading.Thread(target=self._backlog.follow, args=[self._stopping], daemon=True)
+        watcher = threading.Thread(target=self._follow_backlog, daemon=True)
         watcher.start()
         try:
             while not self._stopping.is_set():
@@ -122,11 +98,22 @@ class KafkaSource(Source):
     def ack(self, deliveries: list[Delivery]) -> None:
         self._committed.put(deliveries)
 
-    def send(self, receipts: list[Receipt]) -> None:
-        """No way leads back to the nodes. They had their receipts from the ingest before Kafka."""
+    def _follow_backlog(self) -> None:
+        while not self._stopping.wait(_LOOK_EVERY_S):
+            self._look()
 
-    def stop(self) -> None:
-        self._stopping.set()
+    def _look(self) -> None:
+        """On connections of their own, free of fetches."""
+        name, onlooker, spans = self._cluster.address.topic, self._onlooker, {}
+        try:
+            numbers = onlooker.list_topics(name, LOOK_S).topics[name].partitions
+            for each in onlooker.committed([TopicPartition(name, n) for n in numbers], LOOK_S):
+                start, end = onlooker.get_watermark_offsets(each, LOOK_S)
+                spans[each.partition] = max(each.offset, start), end
+            self._spans = spans
+        except KafkaException:
+            self._spans = None
+        onlooker.poll(0)
 
     def _leave(self) -> None:
         """`close` commits and leaves the group, and would wait a whole session to do so."""

@@ -14,6 +14,7 @@ from mqrig.backend.ingest.readings import Batch, Reading, Stretch
 from mqrig.backend.ingest.store import Home, Store, StoreBusy
 from mqrig.errors import RigError
 from mqrig.mqtt.client import TIMEOUT_S
+from mqrig.settings.kafka import Kafka
 from mqrig.util.deadline import Deadline
 
 log = logging.getLogger(__name__)
@@ -58,8 +59,8 @@ class Confirmed:
 
 
 class KafkaStore(Store):
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, url: str, settings: Kafka) -> None:
+        self._cluster = cluster = Cluster(url, settings)
         self.home = Home(str(self))
         name = hashlib.sha256(str(self).encode()).hexdigest()[:16]
         self._notes: dict[str, Any] = {"id": name, "first_version": 0}
