@@ -1,6 +1,5 @@
 """Ingest as a child process: it has a core of its own, and it can be killed."""
 
-import dataclasses
 import itertools
 import logging
 import pickle
@@ -13,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -40,7 +40,7 @@ class Consumer:
 
     def __init__(self, plan: IngestPlan, db: Path | str) -> None:
         client_id = plan.client_id or (None if isinstance(plan.broker, str) else unique_name())
-        self.plan = dataclasses.replace(
+        self.plan = replace(
             plan, db=str(db), client_id=client_id, session_expiry_s=_SESSION_EXPIRY_S
         )
         self.samples: list[Figures] = []
@@ -114,13 +114,14 @@ class Consumer:
 def consuming(fleet: SimulatedFleet, *plans: IngestPlan) -> Iterator[list[Consumer]]:
     """One whose plan names no store gets a file of its own, so that a count shows who got what.
 
-    The fleet's ledger begins anew.
+    The fleet's ledger begins anew. Receipts are off: they would mend the very losses that are to
+    be shown, and with them each device's retained status takes a turn in the window.
     """
     with ScratchFolder("fanin") as folder, ExitStack() as stack:
-        group = [
-            stack.enter_context(Consumer(plan, plan.db or Path(folder, f"{number}.db")))
-            for number, plan in enumerate(plans)
-        ]
+        group = []
+        for number, plan in enumerate(plans):
+            db = plan.db or Path(folder, f"{number}.db")
+            group.append(stack.enter_context(Consumer(replace(plan, receipts=False), db)))
         await_subscribed(group, fleet.idle)
         is_direct = not any(plan.db for plan in plans)
         if is_direct and not catch_up(fleet, group, FIRST_DELIVERY_S + plans[0].work.ms / 1000):

@@ -186,8 +186,7 @@ def _conditions(plan: FaninPlan) -> dict[str, str | int | float]:
 
 
 def _results(plan: FaninPlan, fleet: SimulatedFleet, stack: ExitStack) -> Generator[Step | Account]:
-    # Receipts would mend the very losses that this is there to show.
-    ingest = replace(plan.ingest, broker=fleet.plan.address, receipts=False)
+    ingest = replace(plan.ingest, broker=fleet.plan.address)
     per_s = plan.rates[0] if plan.rates else _SCENARIO_PER_S
     if plan.scenario is Scenario.SHARED:
         yield from scenarios.shared_group(fleet, ingest, plan.members, per_s, plan.step_s)

@@ -129,7 +129,6 @@ def test_a_trial_on_a_broker_that_lost_the_notice_costs_the_real_database_nothin
     site.until(lambda: 1000 * time.time() > held_ms + 1)
     with site.ingest(db=f"{site.db}-trial"):
         site.until(lambda: "whose notice the broker has lost" in caplog.text)
-        site.take(10)
     with site.ingest():
         site.wait_stored()
 
