@@ -109,6 +109,9 @@ class _Marker:
         """A library's time goes to the line that called it, so only its handlers are marked."""
         if own:
             self._visit(self._tree, hot=False, marked_line=0)
+            for node in ast.walk(self._tree):
+                if isinstance(node, ast.ExceptHandler):
+                    self._mark_except(node)
         for call in calls_in(self._tree):
             self._mark_handler(call, own)
         return self._inserts
@@ -158,6 +161,14 @@ class _Marker:
             self._wrap(before, "", f";_mq_leave({site})")
         else:
             self._wrap(loop.test, f"_mq_leave({site},(", "))")
+
+    def _mark_except(self, clause: ast.ExceptHandler) -> None:
+        """Or the line that has raised would keep the loop."""
+        if clause.type:
+            self._wrap(clause.type, "_mq_leave(0,(", "))")
+        else:
+            end = clause.lineno, clause.col_offset + len("except")
+            self._inserts.append((end, end, " _mq_leave(0,BaseException)"))
 
     def _mark_handler(self, call: ast.Call, own: bool) -> None:
         named = {each.arg: each.value for each in call.keywords}

@@ -24,6 +24,8 @@ PROGRAMS = [
     "class P:\n    def irq(self, f=0, handler=0): (f or handler)(1)\n"
     "P().irq(print); P().irq(handler=print)",
     "def f(x):\n    return divmod(\n        1,\n        x,\n    )\nprint(f(1))\nf(0)",
+    "for f in (dir, divmod, {}.popitem):\n    try: f()\n    except (KeyError,) as e: print(e)\n"
+    "    except: print(2)",
 ]
 
 
@@ -47,6 +49,14 @@ def test_a_marked_program_does_the_same_on_the_same_lines(tmp_path, program):
     marked = marks_of(tmp_path, program).texts["main.py"]
     assert marked.count(b"_mq_") > 1
     assert outcome(marked) == outcome(program) != ""
+
+
+@pytest.mark.parametrize("handler", ["except:", "except ZeroDivisionError as error:"])
+def test_a_line_that_has_raised_holds_the_loop_no_longer(tmp_path, handler):
+    marked, lines = marks_of(tmp_path, f"try: divmod(1, 0)\n{handler} heard = lines[:]"), []
+    marks = {"_mq_enter": lines.append, "_mq_leave": lambda to, kind=None: lines.append(to) or kind}
+    exec(marked.texts["main.py"], names := {"lines": lines, **marks})
+    assert names["heard"] == [1, 0]
 
 
 def test_libraries_and_the_inside_of_quick_loops_are_left_bare(tmp_path):
