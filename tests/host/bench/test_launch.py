@@ -170,7 +170,7 @@ def test_a_second_client_is_led_to_the_rigs_broker_and_leaves_the_node_alone(tmp
             reports = bench.client.subscribe("cloud/#")
             bench.start(tls=tls)
             reports.wait()
-            result = measure(bench, Plan(samples=20, connects=1, skip_s=0))
+            result = measure(bench, Plan(samples=20, rate_per_s=100, connects=1, skip_s=0))
             assert (result.metrics["rtt_ms"].n, result.metrics["rtt_ms"].lost) == (20, 0)
             assert bench.node.info["connects"] == 1
             bench.control("reconnect")

@@ -125,12 +125,6 @@ def test_a_node_is_sought_under_its_own_prefix(mqrig, broker, tmp_path):
         assert client.subscribe("yard/shed/awake").wait().json()["until"]
 
 
-def test_pytest_reads_the_apps_own_settings(pytester):
-    pytester.makefile(".toml", node="", **{"shed/node": "misspelt = 1"})
-    pytester.makepyfile(test_it="def test(rig): pass", **{"shed/main": ""})
-    pytester.runpytest("--mqrig-app=shed").stdout.fnmatch_lines(["*shed/node.toml: misspelt*"])
-
-
 def test_certificates_of_the_command_line_reach_the_broker(mqrig, broker):
     address = broker.address_for("mqtts")
     ingest = ("ingest", "--broker", address, "--duration-s", 0)

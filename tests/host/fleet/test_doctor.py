@@ -65,11 +65,14 @@ def test_a_live_node_is_neither_evicted_nor_spoken_for(mqrig, tmp_path):
     assert address.password not in run.out + run.err
 
 
-def test_a_broker_at_which_no_command_waits_is_pointed_out(mosquitto):
+def test_a_broker_at_which_no_command_waits_is_pointed_out(mosquitto, monkeypatch):
     never = change_settings(Settings(), {"broker": {"session": "never"}})
     assert "keeps no session" in walk(mosquitto.address, never)["session"].detail
     with Gate(mosquitto.address, Rules(username=".*", keeps_sessions=False)) as gate:
-        assert walk(BrokerAddress.parse(gate.url))["session"].state == "warn"
+        checks = broker.check_broker(BrokerAddress.parse(gate.url), Settings())
+        assert next(each for each in checks if each.name == "retained").state == "ok"
+        monkeypatch.setattr(broker, "DELIVERY_TIMEOUT_S", 0.3)  # The next step waits in vain.
+        assert next(checks)[:2] == ("session", "warn")
 
 
 def test_no_command_evicts_a_node_whose_login_is_its_client_id(mqrig, tmp_path):
@@ -100,7 +103,8 @@ def test_where_only_a_login_shows_it_a_command_says_so_and_stops(mqrig, tmp_path
         assert server.log().count("New client connected") == 2
 
 
-def test_a_login_that_no_node_has_is_used_there(mqrig, tmp_path):
+def test_a_login_that_no_node_has_is_used_there(mqrig, tmp_path, monkeypatch):
+    monkeypatch.setattr(broker, "DELIVERY_TIMEOUT_S", 0.3)  # For the steps after the login.
     with Mosquitto(listener_options=NAMES_BY_LOGIN) as server:
         own = '[devices.a.broker]\nusername = "a"'
         (tmp_path / "node.toml").write_text(

@@ -136,8 +136,7 @@ def test_each_test_starts_clean_whatever_the_last_one_left(project):
     result.stdout.fnmatch_lines([f"mqrig: {project.path} on the virtual board"])
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_budgets_figures_and_the_serial_log_reach_the_terminal_and_junit(project, workers):
+def test_budgets_figures_and_the_serial_log_reach_the_terminal_and_junit_from_a_worker(project):
     tests = """
         def test_within(rig):
             rig.measure("rtt_ms.p95<30000", samples=20, connects=1, skip_s=0).save("result.json")
@@ -150,7 +149,7 @@ def test_budgets_figures_and_the_serial_log_reach_the_terminal_and_junit(project
         def test_misspelt(rig):
             rig.measure("rt_ms.p50<10")
     """
-    result = run(project, tests, f"-n{workers}")
+    result = run(project, tests, "-n1")
     result.assert_outcomes(passed=1, failed=2, warnings=0)
     result.stdout.no_fnmatch_line("*budgets.py*")
     result.stdout.fnmatch_lines(
@@ -170,7 +169,6 @@ def test_budgets_figures_and_the_serial_log_reach_the_terminal_and_junit(project
     figures = {each.get("name"): each.get("value") for each in within.iter("property")}
     assert float(figures["mqrig.rtt_ms.p95"]) >= float(figures["mqrig.rtt_ms.p50"]) > 0
     assert (figures["mqrig.board.kind"], figures["mqrig.broker.kind"]) == ("virtual", "mosquitto")
-    assert workers or report.find("*/properties/property[@name='mqrig.board.kind']") is not None
     assert "pump is <on>" in report.find(".//failure").text
 
 
@@ -285,6 +283,12 @@ def test_command_line_beats_environment_beats_settings_beats_main_py(project, mo
     monkeypatch.setenv("MQRIG_APP", "from_environment.py")
     assert app() == Path("from_environment.py")
     assert app("--mqrig-app=given.py") == Path("given.py")
+
+
+def test_the_apps_own_settings_beat_this_folders(project):
+    project.makefile(".toml", node="", **{"shed/node": ""})
+    chosen = options.read(project.parseconfig("--mqrig-app=shed"))
+    assert chosen.config == project.path / "shed/node.toml"
 
 
 def test_other_projects_pay_nothing_for_the_plugin(project):

@@ -1,5 +1,7 @@
 """`mqrig init` and the `rig` fixture in a project that does not use mqnode."""
 
+from xml.etree import ElementTree
+
 from mqrig.project.starter import write_project
 from support.plain_apps import polling, umqtt_app
 
@@ -34,12 +36,17 @@ def test_mqnodes_calls_say_what_to_use(rig):
 
 
 def test_init_adds_tests_that_pass_and_the_rig_drives_the_app(pytester, monkeypatch):
-    folder = umqtt_app(pytester.path, polling(5))
+    folder = umqtt_app(pytester.path, "while True:\n    client.wait_msg()")  # Quick to skip.
+    polls = umqtt_app(pytester.mkdir("other"), polling(5))
     written = write_project(folder)
     assert (written["main.py"], written["test_app.py"]) == (False, True)
-    (folder / "test_more.py").write_text(TESTS)
+    (folder / "test_more.py").write_text(f"{TESTS}\npytestmark = pytest.mark.mqrig({str(polls)!r})")
     monkeypatch.chdir(folder)
-    pytester.runpytest_inprocess().assert_outcomes(passed=8)
+    result = pytester.runpytest_inprocess("--junitxml=junit.xml")
+    result.assert_outcomes(passed=8)
+    result.stdout.fnmatch_lines(["*= mqrig figures =*", "*virtual board*min*p50*"])
+    suite = ElementTree.parse(folder / "junit.xml").find("*/properties")
+    assert suite.find("property[@name='mqrig.board.kind']").get("value") == "virtual"
 
 
 def test_init_gives_a_project_with_only_a_boot_file_no_main(tmp_path):
