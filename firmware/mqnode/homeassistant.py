@@ -10,8 +10,6 @@ from mqnode import Node
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from mqnode.setpoint import Setpoint
 
 _SUBSCRIBING_MS = const(3000)
@@ -46,14 +44,14 @@ class HomeAssistant:
         self._add("sensor", key, name, source, options)
 
     def binary_sensor(
-        self, key: "Any", name: str, source: str = "state", **options: object
+        self, key: object, name: str, source: str = "state", **options: object
     ) -> None:
         """For an Input, or a key. Off for None, False, 0, "" and "off"; on for anything else."""
-        self._add("binary_sensor", getattr(key, "name", key), name, source, options)
+        self._add("binary_sensor", str(getattr(key, "name", key)), name, source, options)
 
-    def switch(self, relay: "Any", name: str, **options: object) -> None:
+    def switch(self, relay: object, name: str, **options: object) -> None:
         """For a Relay, or the name of a command and a state that use "on" and "off"."""
-        self._add("switch", getattr(relay, "name", relay), name, "state", options)
+        self._add("switch", str(getattr(relay, "name", relay)), name, "state", options)
 
     def number(self, setpoint: "Setpoint", name: str, **options: object) -> None:
         limits = {"min": setpoint.low, "max": setpoint.high, "step": setpoint.step}

@@ -60,14 +60,10 @@ class Input:
         """Each edge calls this, in the middle of any other code. A level counts once it lasts."""
         self._edges += 1
         while self._edges and not self._sampling:  # If the loop is in here, it goes round again.
-            self._sampling, self._edges = True, 0
-            self._take_level()
+            self._sampling, self._edges, now = True, 0, ticks_ms()
+            if self._seen != self._settled and ticks_diff(now, self._seen_at) >= self._debounce_ms:
+                self._settled = self._seen
+                self._changes += 1
+            if (self._pin.value() != self._active_low) != self._seen:
+                self._seen, self._seen_at = not self._seen, now
             self._sampling = False
-
-    def _take_level(self) -> None:
-        now = ticks_ms()
-        if self._seen != self._settled and ticks_diff(now, self._seen_at) >= self._debounce_ms:
-            self._settled = self._seen
-            self._changes += 1
-        if (self._pin.value() != self._active_low) != self._seen:
-            self._seen, self._seen_at = not self._seen, now

@@ -4,10 +4,6 @@ from micropython import const
 
 from mqnode import Node, RateLimit, log
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
 # Anyone at the broker may send commands, and must not be able to wear the flash out with them.
 _SAVES_AT_ONCE = const(20)
 _SAVES_A_SECOND = 0.1
@@ -48,7 +44,7 @@ class Setpoint:
             except OSError:  # Or it would undo a later value at each boot.
                 self._node.save("setpoints-waiting", None)
 
-    def set(self, value: float) -> None:
+    def set(self, value: object) -> None:
         self.value = self._checked(self._rounded(value))
         wait_ms = self._saves.wait_ms()
         if wait_ms > 0 and not self._waits:
@@ -103,7 +99,7 @@ class Setpoint:
         return values if isinstance(values, dict) else {}
 
 
-def _number(payload: bytes) -> "Any":
+def _number(payload: bytes) -> float | None:
     """None for anything else. MicroPython's `float` alone takes "." and "e1" for zero."""
     mantissa = payload.lower().split(b"e")[0]
     try:

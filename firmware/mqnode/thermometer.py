@@ -1,7 +1,6 @@
 """A DS18B20, read without holding the loop while it converts."""
 
 import struct
-from binascii import hexlify
 
 from ds18x20 import DS18X20
 from machine import Pin
@@ -69,28 +68,22 @@ class Thermometer:
         try:
             roms = [self._rom] if self._rom else self._search()
             if len(roms) > 1:
-                return self._fail("several", " or ".join(hexlify(rom).decode() for rom in roms))
+                return self._fail("several", " or ".join(rom.hex() for rom in roms))
             if not roms:
                 return self._fail("missing")
-            self._convert(roms[0])
+            # The driver asks all sensors, and one that starts again in mid-reading keeps its value.
+            self._bus.ow.reset(True)
+            self._bus.ow.select_rom(roms[0])
+            self._bus.ow.writebyte(_CONVERT)
         except OneWireError:
             return self._fail("missing")
         self._rom, self._attempts = roms[0], 0
         self._node.after(_CONVERSION_MS, self.read_ds18b20)
         return None
 
-    def _convert(self, rom: bytes) -> None:
-        if not self._wanted:
-            self._bus.convert_temp()
-            return
-        # The driver asks all sensors, and one that starts again in mid-reading gives its old value.
-        self._bus.ow.reset(True)
-        self._bus.ow.select_rom(rom)
-        self._bus.ow.writebyte(_CONVERT)
-
     def _search(self) -> list[bytes]:
         roms = [rom for rom in self._bus.scan() if rom[0] == _FAMILY]
-        return [rom for rom in roms if self._wanted in (None, hexlify(rom).decode())]
+        return [rom for rom in roms if self._wanted in (None, rom.hex())]
 
     def read_ds18b20(self) -> None:
         try:
@@ -98,7 +91,11 @@ class Thermometer:
         except OneWireError:
             return self._fail("missing")
         except Exception:  # The driver has no class for a CRC error.
-            return self._retry()
+            self._attempts += 1
+            if self._attempts == _ATTEMPTS:
+                return self._fail("crc")
+            self._node.after(1, self.read_ds18b20)
+            return None
         temp_c = struct.unpack_from("<h", scratchpad)[0] / 16
         if not any(scratchpad):  # Nine zeros pass the CRC, and would read as 0 °C.
             return self._fail("shorted")
@@ -108,13 +105,6 @@ class Thermometer:
             log.info("the DS18B20 on pin %d works again" % self._number)
         self.fault = None
         return self._deliver(temp_c)
-
-    def _retry(self) -> None:
-        self._attempts += 1
-        if self._attempts < _ATTEMPTS:
-            self._node.after(1, self.read_ds18b20)
-        else:
-            self._fail("crc")
 
     def _fail(self, fault: str, detail: str = "") -> None:
         if fault != self.fault:

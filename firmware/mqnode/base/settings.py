@@ -2,7 +2,6 @@
 
 import json
 import sys
-from binascii import hexlify
 
 import machine
 
@@ -79,7 +78,7 @@ def _mac(deployed: Settings) -> str:
     mac = machine.unique_id()
     if mac[3:5] in (b"\xff\xfe", b"\xfe\xff") and "deployed_s" not in deployed:
         mac = __import__("network").WLAN().config("mac")
-    return deployed.get("mac") or hexlify(mac).decode()
+    return deployed.get("mac") or mac.hex()
 
 
 def _override(settings: Settings, rig: Settings) -> None:

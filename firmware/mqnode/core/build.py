@@ -2,7 +2,6 @@
 
 import os
 import sys
-from binascii import hexlify
 
 from mqnode.base import Any, Settings, chip, log, store, uptime_ms
 from mqnode.base.topics import Topics
@@ -31,7 +30,7 @@ def build_loop(settings: Settings, topics: Topics, forms: Any, describe: Any, ve
     options, cause = settings["loop"], chip.reset_cause()
     log.set_level(options["log_level"])
     log.info("boot %s, mqnode %s, reset: %s" % (settings["id"], version, cause))
-    context = Context(settings, hexlify(os.urandom(8)).decode())
+    context = Context(settings, os.urandom(8).hex())
     if store.recall("log_saved"):
         _restore_log(settings["data_dir"], context.clock.steady_ms() - uptime_ms())
     link = Link(context, topics.of("status"))

@@ -81,8 +81,9 @@ class Dialer:
         if broker["tls"]:
             from mqnode.net.tls import Tls
 
-            tls = Tls(link.context, broker, self.learnt)
-            yield from self._timed("clock", _SLOW_PHASE_MS, tls.await_clock())
+            tls, clock = Tls(link.context, broker, self.learnt), link.context.clock
+            has_time = _until(lambda: clock.known or clock.settled)
+            yield from self._timed("clock", _SLOW_PHASE_MS, has_time)
         resume, raw = self._resume(sender.reporter), chip.socket.socket()
         transport, router = Transport(link.poller, raw), resume or link.router
         self.session = session = Session(transport, broker, link.context.gaps, router, sender.acked)

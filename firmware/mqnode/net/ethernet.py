@@ -15,7 +15,11 @@ class Ethernet:
         self.settings = settings
 
     def open(self, network: Any) -> None:
-        self.station = _driver(network, self.settings)
+        settings, phy = self.settings, getattr(network, "PHY_" + self.settings["phy"], None)
+        if phy is None or not hasattr(network, "LAN"):
+            raise OSError("this MicroPython has no driver for the " + settings["phy"])
+        address = settings.get("phy_addr", 0)
+        self.station = network.LAN(0, phy_type=phy, phy_addr=address, **_wiring(settings))
 
     def join(self) -> Steps:
         lan, started_ms = self.station, uptime_ms()
@@ -42,21 +46,13 @@ class Ethernet:
         return None
 
 
-def _driver(network: Any, settings: Settings) -> Any:
-    phy = getattr(network, "PHY_" + settings["phy"], None)
-    if phy is None or not hasattr(network, "LAN"):
-        raise OSError("this MicroPython has no driver for the " + settings["phy"])
-    pins: dict[str, Any] = {
-        name: machine.Pin(number)
-        for name, number in settings.items()
-        if isinstance(number, int) and name != "phy_addr"
-    }
-    wiring: dict[str, Any] = {}
+def _wiring(settings: Settings) -> dict[str, Any]:
+    numbers = [name for name in settings if isinstance(settings[name], int) and name != "phy_addr"]
+    pins: dict[str, Any] = {name: machine.Pin(settings[name]) for name in numbers}
     if "sck" in pins:
         bus = {name: pins.pop(name) for name in ("sck", "mosi", "miso")}
-        wiring = {"spi": machine.SPI(1, 20_000_000, **bus), "int": pins.pop("interrupt")}
+        pins.update(spi=machine.SPI(1, 20_000_000, **bus), int=pins.pop("interrupt"))
     for name, mode in (("clock_in", machine.Pin.IN), ("clock_out", machine.Pin.OUT)):
         if name in pins:
-            wiring = {"ref_clk": pins.pop(name), "ref_clk_mode": mode}
-    wiring.update(pins)
-    return network.LAN(0, phy_type=phy, phy_addr=settings.get("phy_addr", 0), **wiring)
+            pins.update(ref_clk=pins.pop(name), ref_clk_mode=mode)
+    return pins

@@ -25,10 +25,6 @@ class Tls:
         if self._clock.state["proven"] is None:
             self._start_time()
 
-    def await_clock(self) -> Steps:
-        while not (self._clock.known or self._clock.settled):
-            yield
-
     def handshake(self, transport: Transport, flush: Callable[[], bool]) -> Steps:
         """`flush` drives it, by writing the CONNECT that waits."""
         begun, stall_ms = False, self._learnt.get("stall_ms", _STALL_MS)

@@ -43,7 +43,7 @@ class Outbox:
 
     def __init__(self, name: str, drops: Drops, context: Context) -> None:
         self.name, self.drops, self.context = name, drops, context
-        self.settings, self.clock = context.settings, context.clock
+        self.settings, self.clock, self.spacing = context.settings, context.clock, context.spacing
         self.journal = Journal(name, context, self.topic)
         self.flying: list[int] = []
         self.token = self.next_index = self._oldest = 0
@@ -79,9 +79,7 @@ class Outbox:
                     break
             elif message[MAX_AGE_MS] and uptime_ms() - message[UP_MS] > message[MAX_AGE_MS]:
                 self._pass_over(1, "too old")
-            elif (
-                message[RETAIN] and (gap := self.context.spacing) and gap.must_wait(message[TOPIC])
-            ):
+            elif message[RETAIN] and self.spacing and self.spacing.must_wait(message[TOPIC]):
                 break
             else:
                 self.token = self.next_index

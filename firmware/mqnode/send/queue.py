@@ -28,7 +28,7 @@ class Queue:
         while self._waiting and durable.next_index >= min(self._waiting[0][1], durable.journal.end):
             message = self._waiting[0][0]
             if not 0 < message[MAX_AGE_MS] < uptime_ms() - message[UP_MS]:
-                spacing = message[RETAIN] and durable.context.spacing
+                spacing = message[RETAIN] and durable.spacing
                 return None if spacing and spacing.must_wait(message[TOPIC]) else self._take()
             self._take("too old")
         return None

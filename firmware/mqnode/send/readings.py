@@ -34,11 +34,9 @@ def as_old(envelope: bytes) -> bytes:
 
 
 class Readings(Outbox):
-    _held_ms = 0
-
     def __init__(self, topic: bytes, context: Context) -> None:
         self.topic, self.boot, self.run = topic, context.clock.boot.encode(), b""
-        self.seq = self.first_n = 0  # A reading's number is their sum.
+        self.seq = self.first_n = self._held_ms = 0  # A reading's number is `first_n + seq`.
         self._reserved = 0  # The first seq that has no number yet.
         self.last: Message | None = None  # For `health`.
         self.receipts: Any = None  # Once an ingest has greeted the node, this keeps what is sent.
@@ -53,9 +51,10 @@ class Readings(Outbox):
             self._reserve()
             release()
         label = None, self.boot, self.seq, self.run, self.first_n + self.seq
-        reading = self.topic, data, qos, False, uptime_ms(), 0, label
-        self.add(reading)
-        self.last = reading if len(data) <= _MAX_LAST_BYTES else None
+        self.last = self.topic, data, qos, False, uptime_ms(), 0, label
+        self.add(self.last)
+        if len(data) > _MAX_LAST_BYTES:
+            self.last = None
         self.seq += 1
 
     def miss(self) -> None:

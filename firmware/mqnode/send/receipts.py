@@ -7,7 +7,6 @@ only once, so no receipt makes it send more than it has asked about.
 
 import json
 import os
-from binascii import hexlify
 
 from mqnode.base import Any, Callable, Message, const, log, store, uptime_ms
 from mqnode.base.message import LABEL, QOS, UP_MS
@@ -40,7 +39,7 @@ class Receipts:
         self._topic, self._is_leaving = topic, is_leaving
         self.kept = Kept(sender.readings)
         self._silent_wakes: int = store.recall("receipts") or 0
-        self._secret = self._question = b""  # Of the ask that awaits its receipt.
+        self._secret, self._question = "", b""  # Of the ask that awaits its receipt.
         self._asked: list[int] = []
         self._missing: list[int] = []
         self._again: list[int] = []
@@ -78,7 +77,7 @@ class Receipts:
             if receipt == {}:  # A greeting: an ingest is there, perhaps after a long time.
                 self._urgent, self._silent_wakes = self.kept.count() > 0, 0
                 self._ask_ms = min(self._ask_ms, self._asked_ms + _SOON_MS)
-            elif receipt and self._secret and receipt["ask"] == self._secret.decode():
+            elif receipt and self._secret and receipt["ask"] == self._secret:
                 missing = receipt["missing"]
                 self._settle([index for at, index in enumerate(self._asked) if at in missing])
         except (ValueError, TypeError, KeyError, RuntimeError):
@@ -145,12 +144,12 @@ class Receipts:
     def _ask(self) -> Message | None:
         """An unanswered ask is repeated as it was, so that a late receipt still counts."""
         if not self._secret or self._asked[0] < self.kept.start:
-            self._secret = b""
+            self._secret = ""
             held = self._list_oldest()
             if not held:
                 return None
-            secret = hexlify(os.urandom(4))
-            self._question = json.dumps({"ask": secret.decode(), "held": held}).encode()
+            secret = os.urandom(4).hex()
+            self._question = json.dumps({"ask": secret, "held": held}).encode()
             self._secret = secret
         self._urgent, self._asked_ms = False, uptime_ms()
         self._ask_ms = self._asked_ms + self._retry_ms
@@ -183,7 +182,7 @@ class Receipts:
         return held
 
     def _settle(self, missing: list[int]) -> None:
-        before, self._secret, self._silent_wakes = self._missing, b"", 0
+        before, self._secret, self._silent_wakes = self._missing, "", 0
         stuck = missing and before and missing[0] == before[0] and len(missing) >= len(before)
         self._futile = self._futile + 1 if stuck else 0
         if self._futile == _FUTILE_ROUNDS:

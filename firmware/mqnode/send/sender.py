@@ -199,7 +199,7 @@ class Sender:
             if not self.waiting:
                 break
         publishes = self.publishes
-        ahead = publishes.next_index < publishes.journal.end or publishes.context.spacing
+        ahead = publishes.next_index < publishes.journal.end or publishes.spacing
         self._clear = session.flush() and not (ahead or self.pace or self.parking)
         self._shortages = 0
 

@@ -3,8 +3,6 @@
 import json
 import time
 
-import machine
-
 from mqnode.base import Any, log, uptime_ms
 from mqnode.core import shutdown
 from mqnode.core.loop import Loop
@@ -34,14 +32,11 @@ class Control:
             self._loop.schedule.add(control, 0)
         return json.dumps(answer).encode()
 
-    def do_reconnect(self, request: Any) -> None:
+    def do_reconnect(self, _request: Any) -> None:
         link = self._loop.link
         shutdown.disconnect(self._loop, uptime_ms() + 2000)
         link.close("waiting")
         link.retry_in(0)
-        if request.get("wifi") and link.wifi:
-            link.wifi.leave()
-            link.wifi.station.active(False)
 
     def do_drop_wifi(self, request: Any) -> None:
         link, duration_ms = self._loop.link, request["ms"]
@@ -77,10 +72,3 @@ class Control:
     def do_nodelay(self, request: Any) -> None:
         if self._loop.link.session:
             self._loop.link.session.transport.set_nodelay(request["on"])
-
-    def do_stop(self, _request: Any) -> None:
-        shutdown.stop(self._loop, 3000, True)
-
-    def do_reset(self, _request: Any) -> None:
-        time.sleep_ms(100)  # Lets the answer leave the radio.
-        machine.reset()

@@ -10,11 +10,9 @@ class Spacing:
 
     def must_wait(self, topic: bytes) -> bool:
         """False takes the topic's turn."""
-        rested_ms, now_ms = self._rested_ms, uptime_ms()
-        for each in list(rested_ms):
-            if rested_ms[each] <= now_ms:
-                del rested_ms[each]
-        if topic in rested_ms:
+        now_ms = uptime_ms()
+        self._rested_ms = {each: ms for each, ms in self._rested_ms.items() if ms > now_ms}
+        if topic in self._rested_ms:
             return True
-        rested_ms[topic] = now_ms + self._gap_ms
+        self._rested_ms[topic] = now_ms + self._gap_ms
         return False

@@ -28,8 +28,7 @@ from mqrig.project.app import BOOT, App
 from mqrig.project.bytecode import compile_module, without_machine_code
 from mqrig.project.connections import connections
 from mqrig.project.hosted import check_fits_broker
-from mqrig.project.library import library_files, package_files
-from mqrig.project.linker import compile_alone
+from mqrig.project.library import library_files, lone_module, package_files
 from mqrig.settings import Settings
 from mqrig.util import paths
 
@@ -226,7 +225,7 @@ def build_bundle(deployment: Deployment) -> Bundle:
 @functools.cache
 def _bytecode(module: str) -> bytes:
     source = paths.FIRMWARE / f"{module}.py"
-    return compile_alone(source) if module == "mqstart" else compile_module(source, source.name)
+    return lone_module(source) if module == "mqstart" else compile_module(source, source.name)
 
 
 def as_listing(files: Files) -> Listing:

@@ -2,15 +2,15 @@
 
 import functools
 import hashlib
-import tempfile
+import io
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from mqrig.project.bytecode import compile_module, compiler_version
-from mqrig.project.linker import Linker
+from mqrig.project.linker import Linker, compile_alone
 from mqrig.project.linker.source import Interface
-from mqrig.util import paths
+from mqrig.util import files, paths
 
 # What the launcher loads at every boot, and the modules whose names others may use.
 _LOADED = ("launch",)
@@ -62,7 +62,7 @@ _PAGES = {
         Watchdog.force Watchdog.relax hand_over""",
 }
 # Attributes of objects that the source types as `Any`. No foreign object may have one.
-_INNER = """acked await_clock disk doubt drops flash_bytes handshake is_lost is_running
+_INNER = """acked disk doubt drops flash_bytes handshake is_lost is_running
     name_of of_app reshapes_readings rewind segments send_now suspect tick trust"""
 MQNODE = Interface(_LOADED, _PUBLIC, _KEPT, _PAGES, _INNER.split())
 
@@ -75,34 +75,38 @@ def library_files() -> dict[str, bytes]:
 
 
 def package_files(
-    package: str, loaded: Iterable[str] = (), public: Iterable[str] = (), kept: Iterable[str] = ()
+    package: str, loaded: Iterable[str] = (), public: Iterable[str] = ()
 ) -> dict[str, bytes]:
     """Another folder of the firmware. `Interface` explains the options."""
-    return _linked(package, Interface(tuple(loaded), tuple(public), tuple(kept)))
+    return _linked(package, Interface(tuple(loaded), tuple(public)))
+
+
+def lone_module(source: Path) -> bytes:
+    """Bytecode with as few names as a module outside any package allows."""
+    return _cached(source.read_bytes(), lambda: {"mpy": compile_alone(source)})["mpy"]
 
 
 def _linked(package: str, interface: Interface) -> dict[str, bytes]:
-    folders = paths.FIRMWARE / package, Path(__file__).with_name("linker")
-    contents = [
-        (path.relative_to(folder).as_posix(), path.read_bytes())
-        for folder in folders
-        for path in sorted(folder.rglob("*.py"))
-    ]
-    key = repr((package, interface, contents, compiler_version()))
+    folder = paths.FIRMWARE / package
+    inputs = package, interface, _contents(folder)
+    return _cached(inputs, lambda: Linker(folder, interface).files())
+
+
+def _cached(inputs: object, build: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
+    key = repr((inputs, _contents(Path(__file__).with_name("linker")), compiler_version()))
     cached = paths.cache_dir() / "linked" / f"{hashlib.sha256(key.encode()).hexdigest()}.zip"
     try:
         with zipfile.ZipFile(cached) as archive:
             return {name: archive.read(name) for name in archive.namelist()}
     except (FileNotFoundError, zipfile.BadZipFile):
-        files = Linker(folders[0], interface).files()
-    _store(files, cached)
-    return files
+        built = build()
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for name, content in built.items():
+            archive.writestr(name, content)
+    files.write_bytes(cached, packed.getvalue())
+    return built
 
 
-def _store(files: dict[str, bytes], target: Path) -> None:
-    target.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as work:
-        with zipfile.ZipFile(Path(work, target.name), "w") as archive:
-            for name, content in files.items():
-                archive.writestr(name, content)
-        Path(work, target.name).replace(target)
+def _contents(folder: Path) -> list[tuple[str, bytes]]:
+    sources = sorted(folder.rglob("*.py"))
+    return [(path.relative_to(folder).as_posix(), path.read_bytes()) for path in sources]

@@ -39,13 +39,11 @@ class Drivers:
     scratchpad = b""
 
     def __init__(self):
-        self.OneWire = self.DS18X20 = lambda _: self
+        self.OneWire = self.DS18X20 = self.reset = self.select_rom = self.writebyte = lambda _: self
+        self.ow = self
 
     def scan(self):
         return [bytearray(b"\x28" + bytes(7))]
-
-    def convert_temp(self):
-        pass
 
     def read_scratch(self, _rom):
         return self.scratchpad

@@ -27,7 +27,7 @@ PACKAGE = {
         import struct
         from micropython import const
         STEP = const(2)
-        _DOWN = const(-STEP * 2)
+        _DOWN = const(-2 * 2)
         total = 0
 
         def _write():
@@ -179,7 +179,7 @@ NESTED = {
         def run():
             from kit.high import rare
             from kit.high.rare import twice
-            name = "kit.high.rare"
+            name = rare.__name__
             results = rare.twice(1), twice(2), sys.modules.pop(name) is rare
             parent, _, child = name.rpartition(".")
             delattr(sys.modules[parent], child)

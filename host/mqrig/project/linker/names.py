@@ -32,8 +32,8 @@ class Module(NamedTuple):
     name: str
 
 
-Meaning = str | int | ast.Constant | Shared | Module
-"""A text is a variable of the same file. A number or a `Constant` is a constant's value."""
+Meaning = str | ast.Constant | Shared | Module
+"""A text is a variable of the same file, and a `Constant` is a constant's value."""
 
 
 class Names:
@@ -62,8 +62,8 @@ class Names:
                 meanings |= zip(private, spare_names(self._taken), strict=False)
             meanings |= self._shared.get(module, {})
             meanings |= self.imported(tree)
-            meanings |= _literals(tree) if module in self.package.merged else {}
-            self._globals[module] = meanings | _constants(tree, meanings)
+            meanings |= _constants(tree) if module in self.package.files else {}
+            self._globals[module] = meanings
         return self._globals[module]
 
     def imported(self, scope: ast.AST) -> dict[str, Meaning]:
@@ -128,7 +128,7 @@ def _hidden(tree: ast.Module) -> set[str]:
         if isinstance(node, ast.ClassDef)
         or (isinstance(node, Function) and any(type(each) is ast.Raise for each in ast.walk(node)))
     }
-    own = {*bindings(tree)} - shown - _imported(tree).keys() - _constants(tree, {}).keys()
+    own = {*bindings(tree)} - shown - _imported(tree).keys() - _constants(tree).keys()
     return {name for name in own if not name.endswith("__")}
 
 
@@ -157,28 +157,12 @@ def _keywords(nodes: list[ast.AST], shown: set[str]) -> set[tuple[str, str]]:
     return found
 
 
-def _literals(tree: ast.Module) -> dict[str, ast.Constant]:
-    """Each `NAME = ...` of texts or fractions. Folded in, it goes to a page with its use."""
+def _constants(tree: ast.Module) -> dict[str, ast.Constant]:
+    """Each `NAME = ...` of literals. Folded in, it needs no name, and is paged with its use."""
+    plain = ast.Constant | ast.Tuple | ast.Load
     return {
         name: ast.Constant(ast.literal_eval(node.value))
         for node in tree.body
         if isinstance(node, ast.Assign) and (name := ast.unparse(node.targets[0])).isupper()
-        if all(
-            isinstance(each, ast.Constant | ast.Tuple | ast.Load) for each in ast.walk(node.value)
-        )
+        if all(isinstance(each, plain) for each in ast.walk(node.value))
     }
-
-
-def _constants(tree: ast.Module, known: dict[str, Meaning]) -> dict[str, int]:
-    """Each `NAME = const(...)` that is a whole number."""
-    values = {name: value for name, value in known.items() if isinstance(value, int)}
-    for node in tree.body:
-        match node:
-            case ast.Assign([ast.Name(name)], ast.Call(ast.Name("const"), [argument])):
-                used = {each.id for each in ast.walk(argument) if isinstance(each, ast.Name)}
-                if (
-                    used <= values.keys()
-                    and type(value := eval(ast.unparse(argument), {}, values)) is int
-                ):
-                    values[name] = value
-    return values

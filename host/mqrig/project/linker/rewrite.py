@@ -46,11 +46,16 @@ class _Rewriter(ast.NodeTransformer):
             module in names.package.merged or names.package.name in sources
         )
         self._offered = names.package.offered(module) if module in names.package.public else {}
-        self._scopes: list[tuple[ast.AST, dict[str, Meaning]]] = [
-            (tree, names.globals(module, tree))
-        ]
+        self._scopes: list[tuple[ast.AST, dict[str, Meaning]]] = []
+        self._scopes.append((tree, names.globals(module, tree)))
+        self._outside: set[ast.AST] = set()  # See `_visit_scope`.
 
     def visit(self, node: Any) -> Any:
+        if node in self._outside:
+            self._outside.remove(node)
+            scope, node = self._scopes.pop(), self.visit(node)
+            self._scopes.append(scope)
+            return node
         if isinstance(node, Scope):
             return self._visit_scope(node)
         if isinstance(node, Import):
@@ -65,23 +70,14 @@ class _Rewriter(ast.NodeTransformer):
         return super().visit(node)
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST | None:
-        match node:
-            case ast.Assign([ast.Name(name)]) if isinstance(self._meaning(name), ast.Constant):
-                return node if self._names.is_public(self._module, name) else None
-            case ast.Assign([ast.Name(name)], ast.Call(ast.Name("const"), [value])):
-                node.value = self.visit(value)
-                if not isinstance(self._meaning(name), int):
-                    node.targets = [self.visit(node.targets[0])]
-                elif not self._names.is_public(self._module, name):
-                    return None
-                return node
+        name = getattr(node.targets[0], "id", "")
+        if node in self._top_level and isinstance(self._meaning(name), ast.Constant):
+            return node if self._names.is_public(self._module, name) else None
         return self.generic_visit(node)
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         if (offset := vars(node).get("offset")) is not None:
             return ast.Call(self._reference(Shared(SENTENCE)), [ast.Constant(offset)], [])
-        if isinstance(node.value, str) and node.value in self._package.modules:
-            node.value = f"{self._package.name}.{self._package.modules[node.value]}"
         return node
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
@@ -107,19 +103,18 @@ class _Rewriter(ast.NodeTransformer):
 
     def _variable(self, name: str) -> str:
         meaning = self._meaning(name)
-        if isinstance(meaning, int | ast.Constant | Module):
+        if isinstance(meaning, ast.Constant | Module):
             raise LinkError(f"{name} is a constant or a merged module, and cannot be assigned")
         return meaning if isinstance(meaning, str) else meaning.name
 
     def _reference(self, meaning: Meaning, may_be_bare: bool = True) -> ast.expr:
         if isinstance(meaning, Module):
-            if meaning.name not in self._package.public:
-                raise LinkError(f"it uses the merged module {meaning.name} as a value")
-            return ast.Name(PACKAGE)
-        if isinstance(meaning, ast.Constant):
-            return ast.Constant(meaning.value)
-        if not isinstance(meaning, Shared):
-            return ast.parse(str(meaning), mode="eval").body
+            raise LinkError(f"it uses the merged module {meaning.name} as a value")
+        if isinstance(meaning, ast.Constant):  # A negative number needs its brackets.
+            value = meaning.value
+            return ast.Name(f"({value})") if type(value) is int else ast.Constant(value)
+        if isinstance(meaning, str):
+            return ast.Name(meaning)
         functions = [
             each for scope, each in self._scopes[1:] if not isinstance(scope, ast.ClassDef)
         ]
@@ -130,27 +125,17 @@ class _Rewriter(ast.NodeTransformer):
 
     def _visit_scope(self, node: Any) -> ast.AST:
         """Decorators, bases, defaults and a first iterable belong to the scope outside."""
-        places: list[tuple[ast.AST, str]]
+        self._outside.update(getattr(node, "decorator_list", ()), getattr(node, "bases", ()))
         if isinstance(node, Comprehension):
-            places = [(node.generators[0], "iter")]
-        elif isinstance(node, ast.ClassDef):
-            places = [(node, "decorator_list"), (node, "bases")]
-        else:
-            places = [(node, "decorator_list"), (node.args, "defaults"), (node.args, "kw_defaults")]
-        outside = [(owner, field, vars(owner).pop(field, [])) for owner, field in places]
+            self._outside.add(node.generators[0].iter)
+        elif not isinstance(node, ast.ClassDef):
+            self._outside.update(node.args.defaults, node.args.kw_defaults)
         meanings = self._locals(node)
         if hasattr(node, "name"):
             node.name = self._variable(node.name)
         self._scopes.append((node, meanings))
         self.generic_visit(node)
         self._scopes.pop()
-        for owner, field, value in outside:
-            is_list = isinstance(value, list)
-            setattr(
-                owner,
-                field,
-                [each and self.visit(each) for each in value] if is_list else self.visit(value),
-            )
         return node  # type: ignore[no-any-return]
 
     def _locals(self, scope: ast.AST) -> dict[str, Meaning]:

@@ -55,7 +55,7 @@ class Package:
             else:
                 is_taken = path.stem in self.files
                 self.files[f"{path.parent.name}_{path.stem}" if is_taken else path.stem] = file
-        self.modules = {file[:-3].replace("/", "."): module for module, file in self.files.items()}
+        self._modules = {file[:-3].replace("/", "."): module for module, file in self.files.items()}
         self.trees = {module: self.parse(file) for module, file in self.files.items()}
         self.annotated = {
             module: ast.parse((self._root / file).read_bytes())
@@ -106,9 +106,9 @@ class Package:
             raise LinkError(f"`{ast.unparse(node)}` must be `from full.name import name`")
         if not is_ours:
             return None
-        if module := self.modules.get(f"{path}.{alias.name}"):
+        if module := self._modules.get(f"{path}.{alias.name}"):
             return module, None
-        if module := self.modules.get(path) or self.modules.get(f"{path}.{ROOT}"):
+        if module := self._modules.get(path) or self._modules.get(f"{path}.{ROOT}"):
             return module, alias.name
         if path in self._fronts and (found := self.imports(self._fronts[path]).get(alias.name)):
             return found
@@ -176,6 +176,11 @@ class _Strip(ast.NodeTransformer):
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST | None:
         return node.value and ast.Assign([node.target], node.value, lineno=node.lineno)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if isinstance(node.func, ast.Name) and node.func.id == "const":
+            return ast.Constant(eval(ast.unparse(node.args[0]), {}))
+        return self.generic_visit(node)
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST | None:
         if node.module == "micropython":
