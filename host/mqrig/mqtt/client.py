@@ -150,7 +150,7 @@ class Client:
         address = self.address
         if address.of_a_node and address.username and _takes_login_as_client_id(address):
             raise refusals.WouldEvict(address, did=False)
-        if address.of_a_node and _ends_earlier_session(address):
+        if address.of_a_node and ends_earlier_session(address):
             raise refusals.WouldEvict(address, did=True)
         self._paho.connect_timeout = dial_s
         try:
@@ -388,7 +388,7 @@ def _takes_login_as_client_id(address: BrokerAddress) -> bool:
 
 
 @functools.cache
-def _ends_earlier_session(address: BrokerAddress) -> bool:
+def ends_earlier_session(address: BrokerAddress) -> bool:
     """Other brokers show it only to a login. A node then reconnects once, and not for ever."""
     first, second = (Client(replace(address, of_a_node=False)) for _ in range(2))
     with suppress(refusals.Refused), closing(first), closing(second):

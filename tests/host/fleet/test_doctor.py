@@ -110,7 +110,8 @@ def test_a_login_that_no_node_has_is_used_there(mqrig, tmp_path, monkeypatch):
         (tmp_path / "node.toml").write_text(
             f'[broker]\nurl = "{server.address}"\nusername = "me"\n{own}'
         )
-        assert "ok    login        as me" in mqrig("doctor").out
+        assert "ok    login        as me" in (report := mqrig("doctor").out)
+        assert "skip  session      the broker gives a login one session" in report
         assert mqrig("retained", "list", "--listen-s", 0).code == 0
 
 

@@ -15,7 +15,7 @@ from mqrig.bench.doctor.checks import Check, State
 from mqrig.brokers.features import Feature, examine
 from mqrig.errors import MqrigError, RigError
 from mqrig.mqtt.address import BrokerAddress
-from mqrig.mqtt.client import TIMEOUT_S, Client
+from mqrig.mqtt.client import TIMEOUT_S, Client, ends_earlier_session
 from mqrig.mqtt.pacing import Pacer
 from mqrig.mqtt.refusals import Refused, WouldEvict, explain_connect_error
 from mqrig.mqtt.retained import read_retained
@@ -138,6 +138,8 @@ class _Walk:
         if broker.session == "never" or broker.write_only or not self._node.has("status"):
             return "skip", f"with these settings the node keeps no session: {lost}"
         self._prepare("probe", 8)
+        if ends_earlier_session(self._address):  # The sender would end the listener's session.
+            return "skip", "the broker gives a login one session, and this check needs two"
         client_id = f"mqrig-{secrets.token_hex(6)}"
         try:
             if self._message_waits(client_id):
