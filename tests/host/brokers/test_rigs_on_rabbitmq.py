@@ -18,6 +18,8 @@ from support.servers import require_rabbitmq
 pytestmark = pytest.mark.timeout(900)
 
 DEVICE_TESTS = Path(__file__).parents[2] / "hil"
+# These disturb the board or its network, and ask nothing of a broker that the others do not.
+BY_BROKER = "not (stall or slow_network or reset_to_online or losing_wifi)"
 RIG_WITHOUT_ROOT = """
 import encodings.ascii, os, sys  # filelock needs the codec, and only root may be able to load it.
 from mqrig.brokers.rabbitmq import RabbitMQ
@@ -43,7 +45,7 @@ def rigs(folder):
     hil = "--mqrig-broker=rabbitmq --basetemp inner -p no:cacheprovider --junitxml junit.xml"
     arguments = {
         "no root": ["-c", RIG_WITHOUT_ROOT],
-        "hil": ["-m", "pytest", DEVICE_TESTS, *hil.split()],
+        "hil": ["-m", "pytest", DEVICE_TESTS, *hil.split(), "-k", BY_BROKER],
     }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with ExitStack() as stack:

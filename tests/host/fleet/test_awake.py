@@ -1,4 +1,4 @@
-"""`mqrig awake`, with the battery example on the virtual board."""
+"""`mqrig awake`, with a sleeper on the virtual board."""
 
 import json
 import time
@@ -7,11 +7,15 @@ import pytest
 
 from mqrig.brokers.mosquitto import Mosquitto
 from mqrig.mqtt.client import Client
-from mqrig.project.app import read_app
-from mqrig.project.variant import with_constants
-from mqrig.util import paths
 from support.commands import mqrig  # noqa: F401
 from support.provision import Desk, write
+
+SLEEPER = """\
+from mqnode import Node
+node = Node()
+node.on_connect(lambda: node.after(0, lambda: node.sleep(%d)))
+node.run()
+"""
 
 
 @pytest.fixture
@@ -26,14 +30,13 @@ def awake(mqrig, desk):  # noqa: F811
     return lambda *arguments: mqrig("awake", "--broker", desk.broker.address, *arguments)
 
 
-def use_battery_example(desk, folder, sleep_ms):
-    app = with_constants(read_app(paths.FIRMWARE / "examples/battery"), {"SLEEP_MS": sleep_ms})
-    desk.app = write(folder, {name: text.decode() for name, text in app.files.items()})
+def use_sleeper(desk, folder, sleep_ms):
+    desk.app = write(folder, {"main.py": SLEEPER % sleep_ms})
 
 
 def start_sleeper(desk, folder, sleep_ms, knows_time=True):
     board = desk.board()
-    use_battery_example(desk, folder, sleep_ms)
+    use_sleeper(desk, folder, sleep_ms)
     settings = {"id": "shed", "time": {"server": board.time_server.address if knows_time else ""}}
     desk.deploy(board.port, **settings)
     board.log.wait_for("sleeping for")
@@ -46,7 +49,7 @@ def test_a_sleeper_stays_awake_for_a_deploy_and_sleeps_again(awake, desk, tmp_pa
     board.reset()  # In place of an hour's wait.
     assert "shed is awake" in awake("shed").out
 
-    use_battery_example(desk, tmp_path / "new", 7_200_000)
+    use_sleeper(desk, tmp_path / "new", 7_200_000)
     mark = board.log.mark()
     assert desk.deploy(board.port, **settings).files_sent == ["main.mpy"]
     board.log.wait_for("staying awake", since=mark)
