@@ -61,10 +61,14 @@ def image_header() -> str:
 
 
 def do_survey() -> object:
+    """A C5's or C6's `unique_id` is the start of a longer number, which a whole batch can share."""
+    mac = machine.unique_id()
+    if mac[3:5] in (b"\xff\xfe", b"\xfe\xff"):
+        mac = __import__("network").WLAN().config("mac")
     folders = [top for top in os.listdir() if mode(top) & 0x4000]
     tops = [top for top in folders if top not in ("mqrig", "mqnode-data")]
     return {
-        "mac": _mac().hex(),
+        "mac": mac.hex(),
         "unique_id": machine.unique_id().hex(),
         "version": sys.version,
         "machine": getattr(sys.implementation, "_machine", sys.platform),
@@ -149,13 +153,5 @@ def do_join(ssid: str, password: str, timeout_s: int, txpower_dbm: "float | None
         time.sleep_ms(100)
         say(None)
         if wlan.isconnected():
-            break
-    return [wlan.status(), wlan.ifconfig()[:2] if wlan.isconnected() else None]
-
-
-def _mac() -> bytes:
-    """A C5's or C6's `unique_id` is the start of a longer number, which a whole batch can share."""
-    mac: bytes = machine.unique_id()
-    if mac[3:5] in (b"\xff\xfe", b"\xfe\xff"):
-        mac = __import__("network").WLAN().config("mac")
-    return mac
+            return [wlan.status(), wlan.ifconfig()[:2]]
+    return [wlan.status(), None]

@@ -54,9 +54,8 @@ def test_esptool_writes_an_image(tmp_path):
 
 def test_a_port_that_is_not_there_is_named():
     port = "COM250" if system.WINDOWS else "/dev/no-such-port"
-    with pytest.raises(OSError, match="port") as failure:
-        ports.open_port(port, 1)
-    assert f"there is no port {port}" in str(ports.explain_open_error(port, failure.value))
+    with pytest.raises(ports.PortGone, match=f"there is no port {port}"):
+        ports.open_port(port)
 
 
 def test_a_scratch_folder_leaves_nothing():

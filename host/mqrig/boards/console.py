@@ -7,13 +7,12 @@ import threading
 import serial
 
 from mqrig.boards.log import BoardLog
-from mqrig.boards.ports import BAUD, explain_open_error, follow, open_port
-from mqrig.errors import RigError
+from mqrig.boards.ports import BAUD, follow, open_port
+from mqrig.errors import MqrigError, RigError
 from mqrig.util.deadline import Deadline
 
 logger = logging.getLogger(__name__)
 
-_READ_TIMEOUT_S = 0.05
 _RETRY_S = 0.1
 # A prompt, or the last words of a board that hangs, get no line end.
 _UNFINISHED_LINE_S = 1
@@ -44,10 +43,10 @@ class Console:
         if self._reader:
             return
         try:
-            self._serial = connection or open_port(self.port, _READ_TIMEOUT_S, self._baud)
-        except (OSError, ValueError) as error:
-            if not wait or isinstance(error, ValueError):
-                raise explain_open_error(self.port, error) from None
+            self._serial = connection or open_port(self.port, self._baud, patient=False)
+        except RigError:
+            if not wait:
+                raise
         self._closing.clear()
         self._reader = threading.Thread(target=self._read, name="mqrig-console", daemon=True)
         self._reader.start()
@@ -69,11 +68,10 @@ class Console:
 
     def write(self, data: bytes) -> None:
         with self._writing:
-            connection = self._serial
-            if connection is None:
+            if self._serial is None:
                 raise RigError(f"{self.port} is gone; check the cable, or wait for it to wake")
             try:
-                connection.write(data)
+                self._serial.write(data)
             except OSError as error:
                 raise RigError(f"{self.port} takes no input ({error}); plug it in again") from None
 
@@ -85,9 +83,8 @@ class Console:
             except OSError:
                 self.log.end_line()
                 logger.info("%s is gone; waiting for it to return", self.port)
-            with self._writing:
+            with self._writing, contextlib.suppress(OSError):
                 self._serial = None
-            with contextlib.suppress(OSError):
                 connection.close()
 
     def _copy(self, connection: serial.Serial) -> None:
@@ -101,9 +98,9 @@ class Console:
 
     def _await_port(self) -> serial.Serial | None:
         while not self._closing.wait(_RETRY_S):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(MqrigError):
                 self.port = self._find_again()
-                self._serial = open_port(self.port, _READ_TIMEOUT_S, self._baud)
+                self._serial = open_port(self.port, self._baud, patient=False)
                 logger.info("%s is back", self.port)
                 return self._serial
         return None

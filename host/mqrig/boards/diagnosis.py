@@ -132,11 +132,8 @@ class Diagnoser:
     def _boot_loop(self) -> list[str]:
         causes = [cause for _, cause in self._boots if cause]
         span_s = self._boots[-1][0] - self._boots[0][0] if self._boots else 0
-        was_looping, self._looping = (
-            self._looping,
-            len(causes) == _LOOP_BOOTS
-            or (len(self._boots) == _LOOP_BOOTS and span_s <= _LOOP_WINDOW_S),
-        )
+        is_rapid = len(self._boots) == _LOOP_BOOTS and span_s <= _LOOP_WINDOW_S
+        was_looping, self._looping = self._looping, is_rapid or len(causes) == _LOOP_BOOTS
         if was_looping or not self._looping:
             return []
         why = f" ({', '.join(dict.fromkeys(causes))})" if causes else ""

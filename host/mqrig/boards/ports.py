@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import serial
 from filelock import FileLock, Timeout
@@ -30,7 +30,8 @@ ESPRESSIF_VENDOR = 0x303A
 SERIAL_JTAG = (ESPRESSIF_VENDOR, 0x1001)
 _BRIDGE_VENDORS = {0x10C4, 0x1A86, 0x0403, 0x067B}  # CP210x, CH34x, FTDI and PL2303.
 _VENDORS = {ESPRESSIF_VENDOR, *_BRIDGE_VENDORS}
-_WRITE_TIMEOUT_S = 5
+_READ_S, _WRITE_TIMEOUT_S = 0.02, 5
+_BUSY = (errno.EAGAIN, errno.EBUSY)
 _NO_PORT = (
     "no board found on USB; plug it in with a data cable (many only charge), or name its port"
     " with --port (PORT= for make)"
@@ -80,22 +81,18 @@ def is_emulated(port: str) -> bool:
 
 def usb_id(port: str) -> tuple[int | None, int | None]:
     """The vendor and the product."""
-    usb = _usb_port(port)
-    return (usb.vid, usb.pid) if usb else (None, None)
+    return (usb := _usb_port(port)).vid, usb.pid
 
 
 def is_native_usb(port: str) -> bool:
     """Whether the chip itself is the USB device, so that a reset can take the port away."""
-    usb = _usb_port(port)
-    return usb is not None and usb.vid not in _BRIDGE_VENDORS
+    return _usb_port(port).vid not in (None, *_BRIDGE_VENDORS)
 
 
 def has_reset_line(port: str) -> bool:
     """Whether RTS resets the chip, as it does on development boards."""
-    usb = _usb_port(port)
-    if usb is None:
-        return port.startswith("rfc2217://")
-    return usb.vid in _BRIDGE_VENDORS or (usb.vid, usb.pid) == SERIAL_JTAG
+    ids = usb_id(port)
+    return ids[0] in _BRIDGE_VENDORS or ids == SERIAL_JTAG or port.startswith("rfc2217://")
 
 
 def follow(port: str, patience_s: float = 10) -> Callable[[], str]:
@@ -104,13 +101,13 @@ def follow(port: str, patience_s: float = 10) -> Callable[[], str]:
     A chip with its own USB returns from a reset as a new device, perhaps under a new name.
     """
     usb = _usb_port(port)
-    if usb is None or usb.vid in _BRIDGE_VENDORS or not usb.location:
+    if usb.vid in _BRIDGE_VENDORS or not usb.location:
         return lambda: port
-    socket = usb.location.partition(":")[0]
+    place = usb.location.partition(":")[0]
 
     def present() -> str | None:
         for each in sorted(usb_ports(), key=lambda each: each.device != usb.device):
-            is_ours = (each.location or "").partition(":")[0] == socket
+            is_ours = (each.location or "").partition(":")[0] == place
             if is_ours and system.may_open_serial(each.device):  # udev grants it a bit later.
                 return each.device
         return None
@@ -118,29 +115,20 @@ def follow(port: str, patience_s: float = 10) -> Callable[[], str]:
     return lambda: Deadline(patience_s).poll(present, every_s=0.1) or port
 
 
-def open_port(port: str, read_timeout_s: float, baud: int = BAUD) -> serial.Serial:
+def open_port(port: str, baud: int = BAUD, patient: bool = True) -> serial.Serial:
     """The one place where a port is opened. Neither this nor its `close` resets a usual board."""
+    by_url = _Socket if port.lower().startswith("socket://") else serial.serial_for_url
+    kind: Any = by_url if "://" in port else _Device
+    deadline = Deadline(BUSY_S if patient else 0)
     # pyserial's RFC 2217 client refuses a write timeout.
-    write_timeout_s = None if port.startswith("rfc2217:") else _WRITE_TIMEOUT_S
-    try:
-        with system.serial_errors():
-            line: serial.Serial = _unopened(port)
-            line.port = line.port or port
-            line.baudrate, line.exclusive = baud, True
-            line.timeout, line.write_timeout = read_timeout_s, write_timeout_s
-            line.open()
-    except KeyError:  # pyserial fails as it words its complaint about a URL.
-        raise ValueError from None
-    return line
-
-
-def open_when_free(port: str) -> serial.Serial:
-    deadline = Deadline(BUSY_S)
+    write_s = None if port.startswith("rfc2217:") else _WRITE_TIMEOUT_S
     while True:
         try:
-            return open_port(port, read_timeout_s=0.02)
-        except (OSError, ValueError) as error:
-            if deadline.passed or getattr(error, "errno", None) not in (errno.EAGAIN, errno.EBUSY):
+            with system.serial_errors():
+                line = kind(port, baud, timeout=_READ_S, write_timeout=write_s, exclusive=True)
+            return cast(serial.Serial, line)
+        except (OSError, ValueError, KeyError) as error:  # The last as it words a URL's fault.
+            if deadline.passed or getattr(error, "errno", None) not in _BUSY:
                 raise explain_open_error(port, error) from None
         time.sleep(0.05)
 
@@ -155,12 +143,6 @@ def hold_in_reset(line: serial.Serial) -> Iterator[None]:
     finally:
         with suppress(OSError):  # The reset may have taken the port away.
             _set_rts(line, False)
-
-
-def _unopened(port: str) -> Any:
-    if port.lower().startswith("socket://"):
-        return _Socket()
-    return serial.serial_for_url(port, do_not_open=True) if "://" in port else _Device()
 
 
 def _set_rts(line: serial.Serial, asserted: bool) -> None:
@@ -213,9 +195,8 @@ class _Socket(protocol_socket.Serial):
         return 0
 
 
-def explain_open_error(port: str, error: OSError | ValueError) -> MqrigError:
-    """For what `open_port` raises."""
-    if isinstance(error, ValueError) or isinstance(error.__context__, KeyError | TypeError):
+def explain_open_error(port: str, error: Exception) -> MqrigError:
+    if not isinstance(error, OSError) or isinstance(error.__context__, KeyError | TypeError):
         return UsageError(f"{port} is not a port; give a device, or a URL like socket://host:port")
     if error.errno == errno.ENOENT:
         remedy = f"these exist:{_listing()}" if usb_ports() else "is it plugged in, and awake?"
@@ -225,7 +206,7 @@ def explain_open_error(port: str, error: OSError | ValueError) -> MqrigError:
             f"no permission to open {port}; run `sudo usermod -aG {system.serial_group(port)}"
             " $USER`, then log in again"
         )
-    if error.errno in (errno.EBUSY, errno.EAGAIN):
+    if error.errno in _BUSY:
         return RigError(f"{port} is busy; close the serial monitor or editor that has it open")
     if "://" in port:
         return RigError(f"cannot reach {port} ({error.__context__ or error}); is its server up?")
@@ -278,9 +259,10 @@ def device_name(port: str) -> str:
     return port if "://" in port else system.serial_device(port)
 
 
-def _usb_port(port: str) -> ListPortInfo | None:
+def _usb_port(port: str) -> ListPortInfo:
+    """An empty one, if the port is not on USB."""
     device = device_name(port)
-    return next((each for each in usb_ports() if each.device == device), None)
+    return next((each for each in usb_ports() if each.device == device), ListPortInfo(""))
 
 
 def _listing() -> str:

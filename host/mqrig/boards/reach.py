@@ -47,23 +47,25 @@ def given_host_address() -> HostAddress | None:
     return address
 
 
-def find_host_address(cable: Cable, wifi: Wifi) -> tuple[HostAddress, Wifi]:
+def find_host_address(cable: Cable, wifi: Wifi) -> tuple[HostAddress, float | None]:
     """Our end of the route to a halted board, which is right with VPNs and several interfaces.
 
-    With it come the settings with which the board joined.
+    With it comes the power at which the board joined, if that was not the usual one.
     """
-    board, wifi = (wifi.static.address, wifi) if wifi.static else _join(cable, wifi)
+    board, txpower_dbm = (wifi.static.address, None) if wifi.static else _join(cable, wifi)
     remedy = f"join {wifi.ssid} too, or set {VARIABLE}"
     try:
-        own = _own_address_towards(str(board.ip))
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((str(board.ip), 9))  # Picks a route; no packet is sent.
+            own = probe.getsockname()[0]
     except OSError:
         raise RigError(f"this computer has no route to the board at {board.ip}; {remedy}") from None
     if IPv4Address(own) not in board.network:
         log.warning("The board (%s) may not reach this computer (%s); %s", board, own, remedy)
-    return HostAddress(own, own), wifi
+    return HostAddress(own, own), txpower_dbm
 
 
-def _join(cable: Cable, wifi: Wifi) -> tuple[IPv4Interface, Wifi]:
+def _join(cable: Cable, wifi: Wifi) -> tuple[IPv4Interface, float | None]:
     password = wifi.password.get_secret_value() if wifi.password else ""
     for txpower_dbm in [wifi.txpower_dbm] if wifi.txpower_dbm else [None, _LOW_POWER_DBM]:
         status, address = cable.ask("join", wifi.ssid, password, JOIN_S, txpower_dbm)
@@ -72,10 +74,4 @@ def _join(cable: Cable, wifi: Wifi) -> tuple[IPv4Interface, Wifi]:
     if address is None:
         cause = _WIFI_CAUSES.get(status, f"no address in {JOIN_S} s; check the password")
         raise RigError(f"the board on {cable.port} cannot join {wifi.ssid}: {cause}")
-    return IPv4Interface("/".join(address)), wifi.model_copy(update={"txpower_dbm": txpower_dbm})
-
-
-def _own_address_towards(ip: str) -> str:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((ip, 9))  # Picks a route; no packet is sent.
-        return str(probe.getsockname()[0])
+    return IPv4Interface("/".join(address)), txpower_dbm

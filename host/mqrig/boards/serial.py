@@ -12,11 +12,10 @@ from mqrig.boards.deploy.cable import Cable
 from mqrig.boards.deploy.checks import NO_WIFI, check_broker, check_network, has_wifi
 from mqrig.boards.deploy.files import BoardFiles
 from mqrig.boards.deploy.trial import begin, roll_back, take_stock
-from mqrig.boards.log import BoardLog
 from mqrig.boards.reach import VARIABLE, find_host_address, given_host_address
 from mqrig.errors import MqrigError, UsageError
 from mqrig.project.bundle import ON_LOAN, RIG_DATA_DIR, Bundle, Deployment, build_bundle
-from mqrig.settings import Settings, Wifi, change_settings
+from mqrig.settings import Settings, change_settings
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +30,12 @@ class SerialBoard(Board):
         if not (given or has_wifi(settings)):
             raise UsageError(f"{NO_WIFI}; if the app brings up its own, set {VARIABLE}")
         self.port = port
-        self.log = BoardLog()
-        self._console = Console(port, self.log)
+        self._console = Console(port)
+        self.log = self._console.log
         self._cable = cable = Cable(self._console)
         self._installed: Bundle | None = None
         self._on_loan = False
-        self._joined: Wifi | None = None
+        self._txpower_dbm: float | None = None
         self._power_cut = ExitStack()
         with ExitStack() as stack:
             stack.enter_context(ports.lock_port(port))
@@ -46,7 +45,7 @@ class SerialBoard(Board):
             self._survey = cable.survey()
             if given is None:
                 assert settings.wifi is not None
-                given, self._joined = find_host_address(cable, settings.wifi)
+                given, self._txpower_dbm = find_host_address(cable, settings.wifi)
             self._address = given
             self._stack = stack.pop_all()
 
@@ -67,8 +66,8 @@ class SerialBoard(Board):
 
     def start(self, deployment: Deployment) -> None:
         check_broker(deployment.broker, [self.port])
-        if self._joined and self._joined.txpower_dbm and deployment.settings.wifi:
-            power = {"wifi": {"txpower_dbm": self._joined.txpower_dbm}}
+        if self._txpower_dbm and deployment.settings.wifi:
+            power = {"wifi": {"txpower_dbm": self._txpower_dbm}}
             settings = change_settings(deployment.settings, power)
             deployment = dataclasses.replace(deployment, settings=settings)
         bundle = build_bundle(dataclasses.replace(deployment, rig=True))
@@ -108,11 +107,11 @@ class SerialBoard(Board):
         port = self._cable.find_port()
         if not ports.has_reset_line(port):
             raise Unsupported(f"{port} has no reset line with which to stop the board dead")
-        self._power_cut.close()
+        self.restore_power()
         self._cable.resume()
         self._console.close()
         self._power_cut.callback(self._console.open, wait=True)
-        line = self._power_cut.enter_context(ports.open_when_free(port))
+        line = self._power_cut.enter_context(ports.open_port(port))
         self._power_cut.enter_context(ports.hold_in_reset(line))
         time.sleep(0.1)  # The capacitor on EN must run empty.
 

@@ -17,7 +17,7 @@ _STRATUM, _PRECISION = 2, -20
 class TimeServer(AbstractContextManager["TimeServer"]):
     """Serves from creation until `close`. Set `silent` or `offset_s` at any time."""
 
-    def __init__(self, host: str = "127.0.0.1") -> None:
+    def __init__(self) -> None:
         self.silent = False
         self.offset_s = 0.0
         self.lead_s: Callable[[], float] = lambda: 0.0
@@ -25,9 +25,8 @@ class TimeServer(AbstractContextManager["TimeServer"]):
         self.requests = 0
         self._closed = False
         self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-        self._socket.bind((host, 0))
-        self.host = host
-        self.port: int = self._socket.getsockname()[1]
+        self._socket.bind(("127.0.0.1", 0))
+        self.host, self.port = self._socket.getsockname()
         self._thread = threading.Thread(target=self._serve, name="mqrig-sntp", daemon=True)
         self._thread.start()
 

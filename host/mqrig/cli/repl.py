@@ -27,7 +27,7 @@ def command(port: str | None = None) -> None:
     restore_if_on_loan(port)
     failures: list[object] = []
     threading.excepthook = failures.append  # Miniterm's threads raise when the port goes away.
-    with ports.lock_port(port), closing(ports.open_when_free(port)) as line:
+    with ports.lock_port(port), closing(ports.open_port(port)) as line:
         log.info("On %s. Ctrl-C stops the app, Ctrl-D starts it again, Ctrl-] leaves.", port)
         terminal = Miniterm(line, filters=["direct"])
         terminal.set_rx_encoding("utf-8")

@@ -182,11 +182,9 @@ class _AppReader:
         if self._is_opened(module):
             return True
         folder = posixpath.dirname(module)
-        is_named = (
-            self._lists_folders and folder in self._mentions.paths and folder not in ("", "lib")
-        )
-        is_browsed = folder in self._browsed or is_named
-        return bool(is_browsed) and module not in self._entries and not is_private(module)
+        is_named = folder in self._mentions.paths and folder not in ("", "lib")
+        is_browsed = folder in self._browsed or (is_named and self._lists_folders)
+        return is_browsed and module not in self._entries and not is_private(module)
 
     def _is_opened(self, module: str) -> bool:
         """A module that the app names as a file may be rewritten by it, or run with `exec`."""
@@ -223,18 +221,17 @@ class _AppReader:
 
     def _note(self, name: str, content: bytes) -> None:
         if name.endswith(_MODULES):
-            source = read_source(content)
+            source = read_source(content, tuple(name.split("/")[:-1]))
             self._mentions.add(source.strings)
             self._loads_by_name |= source.loads_by_name
             self._path += [each for each in _folders(source.path) if each not in ("", *self._path)]
             # Many an app lists its own folder only to see whether a file is there.
             self._browsed.update(f for f in _folders(source.browsed) if f or source.loads_by_name)
             self._lists_folders |= b"listdir" in content
-            for each in source.imports:
-                module = each.absolute(tuple(name.split("/")[:-1]))
-                self._imported |= {module, *((*module, member) for member in each.members)}
-                if module and not each.is_optional:
-                    self._needs.setdefault(module, f"{name}:{each.line}")
+            for module, members, line, is_optional in source.imports:
+                self._imported |= {module, *((*module, member) for member in members)}
+                if module and not is_optional:
+                    self._needs.setdefault(module, f"{name}:{line}")
                 self._uses_mqnode |= module[:1] == ("mqnode",)
             if ("webrepl",) in self._imported:  # The image's module imports this one.
                 self._imported.add(("webrepl_cfg",))
@@ -280,11 +277,13 @@ class _AppReader:
         )
 
     def _modules(self) -> Iterator[tuple[str, str]]:
-        as_text = self._entries_as_text()
+        # Two .mpy files cannot share a namespace. If a copy will not do, the smaller is text.
+        texts, as_text = [self._files[name] for name in self._entries], None
+        if len(texts) == 2 and shares_variables(*texts):
+            as_text = min(self._entries, key=lambda name: len(self._files[name]))
         for name, mpy in self._compiled.items():
-            is_text = name in as_text or has_machine_code(
-                mpy
-            )  # Only the board knows its processor.
+            # Only the board knows its processor.
+            is_text = name == as_text or has_machine_code(mpy)
             # After a chdir, `import main` means that folder's.
             is_hidden = any(f"{folder}/{name}" in self._files for folder in self._browsed)
             start = _ASIDE if is_hidden and name in self._entries else ""
@@ -299,10 +298,3 @@ class _AppReader:
             for module, place in self._needs.items()
             if stems.isdisjoint(posixpath.join(root, *module) for root in ("", *self._path))
         }
-
-    def _entries_as_text(self) -> list[str]:
-        """Two .mpy files cannot share a namespace. If a copy will not do, the smaller is text."""
-        texts = [self._files[name] for name in self._entries]
-        if len(texts) == 2 and shares_variables(*texts):
-            return [min(self._entries, key=lambda name: len(self._files[name]))]
-        return []

@@ -176,7 +176,7 @@ class Bundle:
         wanted["mqmarks"] = has_tap or self.marked_lines is not None
         wanted["mqtrial"] = self.app.uses_mqnode
         files = {f"{name}.mpy": _bytecode(name) for name in wanted if wanted[name]}
-        if has_tap and (paths.FIRMWARE / "mqtap").is_dir():
+        if has_tap:
             parts = self.config["tap"].get("parts", [])
             files |= package_files("mqtap", parts, _TAP_PUBLIC)
         return files | (library_files() if self.app.uses_mqnode else {})

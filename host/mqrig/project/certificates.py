@@ -148,10 +148,6 @@ def _faults(
     for child, issuer in itertools.pairwise(chain):
         if (used := child.signature_hash_algorithm) and used.name not in _HASHES:
             yield f"{tls.common_name(child)} is signed with {used.name}; a board needs SHA-256"
-        if issuer.version is x509.Version.v3 and not _is_authority(issuer):
+        is_authority = any(getattr(each.value, "ca", False) for each in issuer.extensions)
+        if issuer.version is x509.Version.v3 and not is_authority:
             yield f"a board takes {tls.common_name(issuer)} as an issuer only with CA:TRUE in it"
-
-
-def _is_authority(certificate: x509.Certificate) -> bool:
-    values = (extension.value for extension in certificate.extensions)
-    return any(isinstance(value, x509.BasicConstraints) and value.ca for value in values)

@@ -64,20 +64,17 @@ def aws_policies(settings: Settings, own: Iterable[TopicUse] = ()) -> dict[str, 
 
 def _built_in(settings: Settings) -> list[tuple[str, str]]:
     layout, uses = settings.layout, []
+    table = {key: each.replace("{prefix}", settings.prefix) for key, each in layout.table.items()}
     for action, names in _BUILT_IN.items():
-        for key, name in names.items():
-            topic = layout.table[key].replace("{prefix}", settings.prefix).replace("{name}", name)
-            if key == "set" and not layout.table[key].endswith("/{name}"):
+        done = "publish" if action == "retain" and not layout.retain else action
+        for key in filter(table.get, names):
+            topic = table[key].replace("{name}", names[key])
+            if key == "set" and not table[key].endswith("/{name}"):
                 topic = "/".join("+" if "#" in level else level for level in topic.split("/"))
-            if topic:
-                uses.append(
-                    ("publish" if action == "retain" and not layout.retain else action, topic)
-                )
-    if layout.table["resend"]:
-        receipts = layout.table["set"].replace("{prefix}", settings.prefix)
-        uses.append(
-            ("subscribe", receipts.replace("{name}", "_receipt").replace("{id}", "_ingest"))
-        )
+            uses.append((done, topic))
+    if table["resend"]:
+        receipts = table["set"].replace("{name}", "_receipt").replace("{id}", "_ingest")
+        uses.append(("subscribe", receipts))
     return uses
 
 

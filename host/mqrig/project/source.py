@@ -7,7 +7,7 @@ import re
 import symtable
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 Name = tuple[str, ...]
 Place = tuple[int, int]
@@ -19,23 +19,16 @@ _PATH_CALL = re.compile(r"\b(path\.(append|insert|extend)|chdir)$")
 _BROWSING_CALL = re.compile(r"\b(chdir|i?listdir)$")
 
 
-@dataclass(frozen=True)
-class Import:
+class Import(NamedTuple):
     module: Name
-    members: tuple[str, ...] = ()
+    members: tuple[str, ...]
     """Of `from module import ...`; each may be a module too."""
-    level: int = 0
-    line: int = 0
-    is_optional: bool = False
+    line: int
+    is_optional: bool
     """In a `try` or an `if`, so the app may well do without it."""
 
-    def absolute(self, package: Name) -> Name:
-        base = package[: max(0, len(package) + 1 - self.level)] if self.level else ()
-        return (*base, *self.module)
 
-
-@dataclass(frozen=True)
-class ModuleFacts:
+class ModuleFacts(NamedTuple):
     imports: tuple[Import, ...]
     strings: frozenset[str]
     path: tuple[str, ...] = ()
@@ -47,16 +40,15 @@ class ModuleFacts:
 
 
 @functools.lru_cache(maxsize=1024)
-def read_source(content: bytes) -> ModuleFacts:
+def read_source(content: bytes, package: Name = ()) -> ModuleFacts:
     """Of bytecode, and of text that CPython refuses, any word may be a name."""
     if not (tree := parse(content)):
         words = re.findall(r"[\w./%{}-]+", _text(content), re.ASCII)
         return ModuleFacts((), quoted(content).union(words), loads_by_name=True)
-    imports = tuple(_imports(tree, is_optional=False))
     nodes = list(ast.walk(tree))
     comments = {node.value for node in nodes if isinstance(node, ast.Expr)}
     return ModuleFacts(
-        imports,
+        tuple(_imports(tree, package, is_optional=False)),
         frozenset(text for node in nodes if node not in comments for text in _string(node)),
         tuple(_given_to(_PATH_CALL, nodes)),
         tuple(_given_to(_BROWSING_CALL, nodes)),
@@ -113,12 +105,10 @@ def shares_variables(first: bytes, second: bytes) -> bool:
         return True
     inner, later = ([*_globals_in_functions(table)] for table in tables)
     imported = {symbol.get_name() for symbol in tables[0].get_symbols() if symbol.is_imported()}
-    used_later = {symbol.get_name() for symbol in (*later, *tables[1].get_symbols())}
-    bound_later = {
-        symbol.get_name()
-        for symbol in (*later, *tables[1].get_symbols())
-        if symbol.is_assigned() or (symbol.is_imported() and symbol.get_name() not in imported)
-    }
+    later += tables[1].get_symbols()
+    used_later = {symbol.get_name() for symbol in later}
+    bound_later = {symbol.get_name() for symbol in later if symbol.is_assigned()}
+    bound_later |= {symbol.get_name() for symbol in later if symbol.is_imported()} - imported
     has_star = any("*" in each.members for each in read_source(second).imports)
     defined = set(tables[0].get_identifiers())
     return any(
@@ -133,17 +123,17 @@ def _text(content: bytes) -> str:
     return content.decode(errors="replace").expandtabs()  # As MicroPython counts an indent.
 
 
-def _imports(node: ast.AST, is_optional: bool) -> Iterator[Import]:
+def _imports(node: ast.AST, package: Name, is_optional: bool) -> Iterator[Import]:
     if isinstance(node, ast.Import):
         for alias in node.names:
-            yield Import(tuple(alias.name.split(".")), (), 0, node.lineno, is_optional)
+            yield Import(tuple(alias.name.split(".")), (), node.lineno, is_optional)
     elif isinstance(node, ast.ImportFrom):
-        module = tuple(node.module.split(".")) if node.module else ()
-        members = tuple(alias.name for alias in node.names)
-        yield Import(module, members, node.level, node.lineno, is_optional)
+        base = package[: max(0, len(package) + 1 - node.level)] if node.level else ()
+        module = base + (tuple(node.module.split(".")) if node.module else ())
+        yield Import(module, tuple(alias.name for alias in node.names), node.lineno, is_optional)
     elif not isinstance(node, ast.expr):
         for child in ast.iter_child_nodes(node):
-            yield from _imports(child, is_optional or _guards(node))
+            yield from _imports(child, package, is_optional or _guards(node))
 
 
 def _guards(node: ast.AST) -> bool:

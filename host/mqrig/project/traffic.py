@@ -61,10 +61,8 @@ class Traffic:
         for tree in self._modules.values():
             for task in (node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)):
                 total += sum(self._daily(each, "every", task) for each in task.decorator_list)
-            wakes = (
-                self._daily(call, "sleep", tree) for call in calls_in(tree) if self._on_node(call)
-            )
-            total += max(wakes, default=0)
+            calls = filter(self._on_node, calls_in(tree))
+            total += max((self._daily(call, "sleep", tree) for call in calls), default=0)
         return total
 
     def _topics_of(self, call: ast.Call) -> list[tuple[str, str]]:

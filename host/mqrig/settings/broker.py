@@ -5,7 +5,7 @@ import os
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from mqrig.mqtt.address import BrokerAddress
 from mqrig.settings.presets import PRESETS, Preset, PresetName, preset_for
@@ -13,38 +13,36 @@ from mqrig.settings.section import (
     MAX_FALLBACKS,
     ONE_OR_SEVERAL,
     PASSWORD_VARIABLES,
+    Credentials,
     ExistingFile,
-    Section,
-    check_braces,
+    check_fields,
 )
 
 
-class Endpoint(Section):
+def _url(url: str) -> str:
+    address = BrokerAddress.parse(url)
+    if address.websocket:
+        raise ValueError("a board has no WebSocket; use the broker's mqtt:// or mqtts:// port")
+    if re.fullmatch(r"[\d.]+", address.host) and re.search(r"\b0\d", address.host):
+        raise ValueError("leave out the address's leading zeros, since 010 would be read as 8")
+    return url
+
+
+def _client_id(text: str) -> str:
+    if not (0 < len(text.encode()) <= 128 and text.isprintable()):
+        raise ValueError("use 1 to 128 printable characters")
+    check_fields(text, {"id"})
+    return text
+
+
+class Endpoint(Credentials):
     """Where a broker is, and the login for it."""
 
-    url: Annotated[str | None, Field(repr=False)] = None
-    username: str | None = None
-    password: SecretStr | None = None
+    url: Annotated[str, AfterValidator(_url)] | None = Field(default=None, repr=False)
     ca: Annotated[list[ExistingFile], ONE_OR_SEVERAL] = Field(default_factory=list)
-    cert: ExistingFile | None = None
-    key: ExistingFile | None = None
-
-    @field_validator("url")
-    @classmethod
-    def _url_suits_a_board(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        address = BrokerAddress.parse(url)
-        if address.websocket:
-            raise ValueError("a board has no WebSocket; use the broker's mqtt:// or mqtts:// port")
-        if re.fullmatch(r"[\d.]+", address.host) and re.search(r"\b0\d", address.host):
-            raise ValueError("leave out the address's leading zeros, since 010 would be read as 8")
-        return url
 
     @model_validator(mode="after")
-    def _certificates_make_sense(self) -> Self:
-        if (self.cert is None) != (self.key is None):
-            raise ValueError("cert and key go together; give both or neither")
+    def _certificates_need_tls(self) -> Self:
         if (self.ca or self.cert) and self.address and not self.address.tls:
             raise ValueError("certificates are set but the url is not encrypted; use mqtts://")
         return self
@@ -67,7 +65,7 @@ class BrokerSettings(Endpoint):
     """A key that the file leaves out has its preset's value, and is not in `model_fields_set`."""
 
     preset: PresetName | None = None
-    client_id: str | None = None
+    client_id: Annotated[str, AfterValidator(_client_id)] | None = None
     retain: bool | None = None
     retain_gap_ms: Annotated[int, Field(ge=0, le=60_000)] = 0
     keepalive_s: Annotated[int, Field(ge=1, le=65535)] = 30
@@ -79,16 +77,6 @@ class BrokerSettings(Endpoint):
     retry_min_ms: Annotated[int, Field(ge=10, le=600_000)] = 500
     retry_max_ms: Annotated[int, Field(ge=10, le=600_000)] = 20_000
     fallback: list[Endpoint] = Field(default_factory=list, max_length=MAX_FALLBACKS)
-
-    @field_validator("client_id")
-    @classmethod
-    def _client_id_fits(cls, text: str | None) -> str | None:
-        if text is not None and not (0 < len(text.encode()) <= 128 and text.isprintable()):
-            raise ValueError("use 1 to 128 printable characters")
-        if text and set(text.replace("{id}", "")) & set("{}"):
-            raise ValueError("only {id} can be filled in")
-        check_braces(text or "")
-        return text
 
     @model_validator(mode="after")
     def _follow_the_preset(self) -> Self:

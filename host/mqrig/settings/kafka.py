@@ -2,25 +2,19 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, SecretStr, model_validator
+from pydantic import Field, model_validator
 
-from mqrig.settings.section import ExistingFile, Section
+from mqrig.settings.section import Credentials, ExistingFile
 
 
-class Kafka(Section):
+class Kafka(Credentials):
     tls: bool | None = None
-    username: str | None = None
-    password: SecretStr | None = None
     mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
     ca: ExistingFile | None = None
-    cert: ExistingFile | None = None
-    key: ExistingFile | None = None
     session_s: Annotated[int, Field(ge=1, le=300)] = 10
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        if (self.cert is None) != (self.key is None):
-            raise ValueError("cert and key go together; give both or neither")
         if (self.ca or self.cert) and not self.encrypted:
             raise ValueError("certificates are set but tls is false; leave that out")
         return self

@@ -2,22 +2,18 @@
 
 import itertools
 import re
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from mqrig.settings.broker import BrokerSettings
 from mqrig.settings.presets import Preset
-from mqrig.settings.section import ONE_OR_SEVERAL, Section, check_braces
+from mqrig.settings.section import ONE_OR_SEVERAL, Section, check_fields
 
 HOME = "{prefix}/{id}/"
 STATUSES = ("online", "offline", "sleeping")
-KEYS = (
-    *("status", "info", "telemetry", "state", "set", "health", "log", "awake"),
-    *("probe", "update", "resend"),
-)
 BASES = ("probe", "update")
 """The file gives a topic under which these have several of their own."""
 _NAMED = ("state", "set", *BASES)
@@ -33,54 +29,55 @@ def _check_text(template: str, fields: set[str], wildcards: str = "") -> None:
         raise ValueError(f"use up to {_MAX_CHARS} printable characters, with no space at the ends")
     if set(re.sub(wildcards, "", template)) & set("+#"):
         raise ValueError("+ and # have no place there" + "; write {name}" * ("name" in fields))
-    if set(re.sub("|".join(rf"\{{{each}\}}" for each in fields), "", template)) & set("{}"):
-        known = ", ".join(f"{{{each}}}" for each in sorted(fields))
-        raise ValueError(f"only {known} can be filled in")
-    check_braces(template)
+    check_fields(template, fields)
     if template.count("{name}") > 1:
         raise ValueError("use {name} once")
+
+
+def _off_is_empty(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError('give a topic in double quotes, or "" for off')
+    return value
+
+
+def _is_a_template(template: str | None, info: ValidationInfo) -> str | None:
+    if template:
+        named = {"name"} if info.field_name in ("telemetry", "state", "set") else {*()}
+        _check_text(template, {"id", "prefix", "user", *named})
+        if info.field_name == "set" and "{name}" not in template:
+            raise ValueError("add {name} for the command; node.subscribe() takes a fixed topic")
+    return template
+
+
+def _are_filters(filters: list[str]) -> list[str]:
+    for each in filters:
+        _check_text(each, {"id", "prefix", "user"}, r"(?<![^/])(\+(?![^/])|#$)")
+    return [each for each in filters if each]
+
+
+Template = Annotated[str | None, BeforeValidator(_off_is_empty), AfterValidator(_is_a_template)]
+Filters = Annotated[list[str], Field(max_length=4), ONE_OR_SEVERAL, AfterValidator(_are_filters)]
 
 
 class TopicTable(Section):
     """None leaves a topic to the preset or the default, and "" turns it off."""
 
-    status: str | None = None
-    info: str | None = None
-    telemetry: str | None = None
-    state: str | None = None
-    set: str | None = None
-    health: str | None = None
-    log: str | None = None
-    awake: str | None = None
-    probe: str | None = None
-    update: str | None = None
-    resend: str | None = None
-    errors: Annotated[list[str], Field(max_length=4), ONE_OR_SEVERAL] | None = None
+    status: Template = None
+    info: Template = None
+    telemetry: Template = None
+    state: Template = None
+    set: Template = None
+    health: Template = None
+    log: Template = None
+    awake: Template = None
+    probe: Template = None
+    update: Template = None
+    resend: Template = None
+    errors: Filters | None = None
     others: bool | None = None
 
-    @field_validator(*KEYS, mode="before")
-    @classmethod
-    def _off_is_empty(cls, value: object) -> object:
-        if isinstance(value, bool):
-            raise ValueError('give a topic in double quotes, or "" for off')
-        return value
 
-    @field_validator(*KEYS)
-    @classmethod
-    def _is_a_template(cls, template: str | None, info: ValidationInfo) -> str | None:
-        if template:
-            named = {"name"} if info.field_name in ("telemetry", "state", "set") else {*()}
-            _check_text(template, {"id", "prefix", "user", *named})
-            if info.field_name == "set" and "{name}" not in template:
-                raise ValueError("add {name} for the command; node.subscribe() takes a fixed topic")
-        return template
-
-    @field_validator("errors")
-    @classmethod
-    def _are_filters(cls, filters: list[str] | None) -> list[str] | None:
-        for each in filters or ():
-            _check_text(each, {"id", "prefix", "user"}, r"(?<![^/])(\+(?![^/])|#$)")
-        return filters and [each for each in filters if each]
+KEYS = tuple(key for key in TopicTable.model_fields if key not in ("errors", "others"))
 
 
 class Payload(Section):
@@ -102,21 +99,20 @@ def default_template(key: str) -> str:
     return HOME + key + "/{name}" * (key in _NAMED)
 
 
+_DEFAULT_TABLE = {key: default_template(key) for key in KEYS}
+
+
 @dataclass(frozen=True)
 class Layout:
     """A template has `{prefix}`, `{id}` and `{name}` still to be filled in; it is empty if off."""
 
-    templates: tuple[str, ...] = tuple(map(default_template, KEYS))
+    table: dict[str, str] = field(default_factory=_DEFAULT_TABLE.copy, hash=False)
     errors: tuple[str, ...] = ()
     telemetry: str = "envelope"
     state: str = "envelope"
     commands: str = "plain"
     statuses: tuple[str, ...] = STATUSES
     retain: bool = True
-
-    @cached_property
-    def table(self) -> dict[str, str]:
-        return dict(zip(KEYS, self.templates, strict=True))
 
     def for_board(self) -> dict[str, Any]:
         """Its part of node.json: nothing for the default, which then costs a board nothing."""
@@ -182,7 +178,7 @@ def resolve(topics: TopicTable, payload: Payload, broker: BrokerSettings) -> Lay
     if not (telemetry and table.get("set")) or (form, commands) != ("envelope", "plain"):
         table["resend"] = ""  # Receipts are about envelopes, and come as plain commands.
     return Layout(
-        tuple(_with_user(key, table.get(key, ""), broker) for key in KEYS),
+        {key: _with_user(key, table.get(key, ""), broker) for key in KEYS},
         tuple(_with_user("errors", each, broker) for each in given.get("errors", ())),
         form,
         forms.get("state", "envelope" if "{name}" in state else "flat"),

@@ -3,7 +3,7 @@
 from ipaddress import IPv4Address, IPv4Interface
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from mqrig.settings.section import MAX_FALLBACKS, Section
 
@@ -26,26 +26,24 @@ class StaticAddress(Section):
         return self
 
 
+def _ssid(ssid: str) -> str:
+    if not 1 <= len(ssid.encode()) <= 32:
+        raise ValueError("a network name has 1 to 32 bytes; copy it from the router")
+    return ssid
+
+
+def _password(password: SecretStr) -> SecretStr:
+    if password and not 8 <= len(password.get_secret_value().encode()) <= 64:
+        raise ValueError("WPA passwords have 8 to 64 characters; leave it out if there is none")
+    return password
+
+
 class WifiNetwork(Section):
-    ssid: str
-    password: SecretStr | None = None
+    ssid: Annotated[str, AfterValidator(_ssid)]
+    password: Annotated[SecretStr, AfterValidator(_password)] | None = None
     power_save: bool = False
     txpower_dbm: Annotated[float, Field(ge=2, le=20)] | None = None
     static: StaticAddress | None = None
-
-    @field_validator("ssid")
-    @classmethod
-    def _ssid_fits(cls, ssid: str) -> str:
-        if not 1 <= len(ssid.encode()) <= 32:
-            raise ValueError("a network name has 1 to 32 bytes; copy it from the router")
-        return ssid
-
-    @field_validator("password")
-    @classmethod
-    def _password_fits(cls, password: SecretStr | None) -> SecretStr | None:
-        if password and not 8 <= len(password.get_secret_value().encode()) <= 64:
-            raise ValueError("WPA passwords have 8 to 64 characters; leave it out if there is none")
-        return password
 
 
 class Wifi(WifiNetwork):

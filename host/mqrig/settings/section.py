@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import (
     BaseModel,
@@ -12,6 +12,7 @@ from pydantic import (
     SecretStr,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from mqrig.util.text import printable
@@ -38,8 +39,11 @@ def _existing_file(value: object, info: ValidationInfo) -> object:
     return path.absolute()
 
 
-def check_braces(template: str) -> None:
-    """A placeholder in another notation would go out as it stands, the same from every board."""
+def check_fields(template: str, fields: set[str]) -> None:
+    """A placeholder that is not filled in would go out as it stands, the same from every board."""
+    known = [f"{{{each}}}" for each in sorted(fields)]
+    if set(re.sub("|".join(known), "", template)) & set("{}"):
+        raise ValueError(f"only {', '.join(known)} can be filled in")
     if other := re.search(r"<(id|prefix|name|user)>", template):
         raise ValueError(f"write {{{other[1]}}} in place of {other[0]}")
 
@@ -61,3 +65,16 @@ class Section(BaseModel):
                 " makes in double quotes; put it in 'single' ones"
             )
         return value
+
+
+class Credentials(Section):
+    username: str | None = None
+    password: SecretStr | None = None
+    cert: ExistingFile | None = None
+    key: ExistingFile | None = None
+
+    @model_validator(mode="after")
+    def _cert_has_its_key(self) -> Self:
+        if (self.cert is None) != (self.key is None):
+            raise ValueError("cert and key go together; give both or neither")
+        return self

@@ -63,9 +63,8 @@ def debian_mosquitto() -> tuple[str, ...]:
 
 def umqtt(module: str = "simple") -> Path:
     """A folder for MicroPython's path that holds that part of `umqtt`. Boards have it frozen in."""
-    return cached(
-        f"umqtt-{PROGRAMS['umqtt'][module][0]}", functools.partial(_download_umqtt, module)
-    )
+    release, _ = PROGRAMS["umqtt"][module]
+    return cached(f"umqtt-{release}", functools.partial(_download_umqtt, module))
 
 
 def cached(name: str, fill: Callable[[Path], None], announce: bool = True) -> Path:

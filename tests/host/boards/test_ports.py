@@ -70,8 +70,8 @@ def test_a_device_that_leaves_at_the_wrong_moment_is_no_crash(monkeypatch, termi
     monkeypatch.setattr(ports.list_ports, "comports", Mock(side_effect=[TypeError, [usb("a")], []]))
     assert ports.find_ports() == ["a"]
     monkeypatch.setattr(termios, "tcflush", Mock(side_effect=termios.error(errno.EIO, "gone")))
-    with pytest.raises(OSError, match="gone"):
-        ports.open_port(terminal, 1)
+    with pytest.raises(RigError, match="gone"):
+        ports.open_port(terminal)
 
 
 def test_ports_that_do_not_open_get_advice(tmp_path):
@@ -140,7 +140,7 @@ def test_a_bridge_lets_go_of_both_lines_at_once_for_boards_wired_straight(
     plugged, terminal, levels
 ):
     plugged.append(usb(terminal, 0x1A86, 0x7523))
-    with ports.open_port(terminal, 1) as line:
+    with ports.open_port(terminal) as line:
         assert levels == [(True, True), (False, False)]
         with ports.hold_in_reset(line):
             pass
@@ -149,7 +149,7 @@ def test_a_bridge_lets_go_of_both_lines_at_once_for_boards_wired_straight(
 
 def test_a_chips_own_usb_keeps_dtr_and_loses_rts_first(plugged, terminal, levels):
     plugged.append(usb(terminal, 0x303A, 0x4001))
-    with ports.open_port(terminal, 1):
+    with ports.open_port(terminal):
         assert levels == [(True, True)]
     assert levels[1:] == [(True, False), (False, False)]
 
@@ -161,7 +161,8 @@ def test_a_bridge_that_macos_lists_under_two_drivers_is_one_board(plugged):
 
 def test_a_socket_gives_all_that_waits_in_one_read():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        line = ports.open_port(f"socket://127.0.0.1:{server.getsockname()[1]}", 60)
+        line = ports.open_port(f"socket://127.0.0.1:{server.getsockname()[1]}")
+        line.timeout = 60
         with line, server.accept()[0] as far:
             assert line.in_waiting == 0
             far.sendall(b"x" * 1000)

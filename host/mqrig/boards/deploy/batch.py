@@ -4,7 +4,6 @@ import logging
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from mqrig.boards.deploy.checks import check_client_ids
 from mqrig.boards.deploy.job import Job, Record, run_job
@@ -31,7 +30,7 @@ def for_several(settings: Settings) -> Settings:
 
 def run_jobs(job: Job, ports: Sequence[str]) -> Iterator[Record]:
     """In parallel; each record comes as its board is done."""
-    done, job = Mailbox[Record](len(ports)), replace(job, taken={})
+    done = Mailbox[Record](len(ports))
 
     def work(port: str) -> None:
         record = Record(port, error=RigError("an unexpected error ended this board's job"))

@@ -51,7 +51,7 @@ def halt(
         may_return = ports.is_native_usb(port)
         try:
             with ExitStack() as on_failure:
-                repl = _Halting(port, connection or ports.open_when_free(port))
+                repl = _Halting(port, connection or ports.open_port(port))
                 on_failure.callback(repl.line.close)
                 repl.halt(just_flashed, boot_py_s or ORDERLY_STOP_S)
                 on_failure.pop_all()

@@ -53,8 +53,8 @@ class Job:
     """Of the one board that this job is for."""
     unfit: UsageError | None = None
     """Why the shared settings will not do for a board that is none of the `devices`."""
-    taken: dict[str, str] | None = None
-    """In a batch, the port of the board that has each id."""
+    taken: dict[str, str] = field(default_factory=dict)
+    """The port of the board that has each id."""
 
     def for_board(self, had: str | None, survey: Survey) -> "Job":
         """A device is known by its `mac`, or without one by the id that it has or is to get."""
@@ -192,7 +192,7 @@ class _BoardJob:
             return
         record, taken = self._record, self._job.taken
         record.id = self._bundle.config["id"] or f"esp32-{mac}"
-        if taken is not None and taken.setdefault(record.id, record.port) != record.port:
+        if taken.setdefault(record.id, record.port) != record.port:
             raise CheckFailed(
                 f"two boards use the id {record.id}: this one, and that on {taken[record.id]}; give"
                 f' this one another, in a [devices.<id>] with mac = "{record.mac}"'
@@ -219,24 +219,23 @@ class _BoardJob:
     def _write_image(self, firmware: Firmware, survey: Survey | None, is_saved: bool) -> None:
         from mqrig.boards.flash.loader import Loader  # esptool is slow to import.
 
-        cable = self._cable
-        with ExitStack() as rescue:
-            if cable.halted:
-                cable.resume()
-                cable.console.close()
-                rescue.callback(self._restart_halted_board)
-            with closing(Loader(cable.find_port)) as loader:
-                rescue.pop_all()
-                self._record.mac, self._record.machine = loader.mac, loader.chip
-                image = firmware.image_for(loader, cable.find_port(), survey, is_saved)
-                if survey and self._record.backup:
-                    erase_note(survey.mac).write_text(self._record.backup.name, encoding="utf-8")
-                loader.write(image)
+        cable, was_halted = self._cable, self._cable.halted
+        cable.resume()
+        cable.console.close()
+        try:
+            loader = Loader(cable.find_port)
+        except BaseException:
+            if was_halted:  # So that the end of the job restarts it, before its watchdog does.
+                with suppress(MqrigError):
+                    cable.halt()
+            raise
+        with closing(loader):
+            self._record.mac, self._record.machine = loader.mac, loader.chip
+            image = firmware.image_for(loader, cable.find_port(), survey, is_saved)
+            if survey and self._record.backup:
+                erase_note(survey.mac).write_text(self._record.backup.name, encoding="utf-8")
+            loader.write(image)
         self._record.image_written = True
-
-    def _restart_halted_board(self) -> None:
-        with suppress(MqrigError):  # Then its watchdog does it.
-            self._cable.halt()
 
     def _save_files(self, board: BoardFiles, survey: Survey) -> None:
         log.info("%s: reading the board's files, to save them", board.name)

@@ -74,7 +74,7 @@ class Loader:
                 self._reset("watchdog-reset")
 
     def _connect(self, **options: Any) -> None:
-        self._line = line = ports.open_when_free(self._port())
+        self._line = line = ports.open_port(self._port())
         read = line.read
 
         def read_until_deadline(size: int = 1) -> bytes:

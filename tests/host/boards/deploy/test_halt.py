@@ -72,7 +72,7 @@ def test_the_app_starts_again_if_the_host_ends_while_halting(desk, monkeypatch, 
     board = desk.board()
     board.log.wait_for("help")
     (board.flash / "main.py").write_text("print('app runs')")
-    line = ports.open_when_free(board.port)
+    line = ports.open_port(board.port)
     write = line.write
     monkeypatch.setattr(line, "write", end_at_the_prompt)
     with pytest.raises(end):
