@@ -36,14 +36,11 @@ def connections(
         exclude={*Endpoint.model_fields, "preset", "fallback", *_RARE}
     )
     rare = settings.broker.model_dump(include=_RARE, exclude_defaults=True)
-    config: dict[str, Any] = {
-        "wifi": networks[0] if networks else None,
-        "broker": first | tuning | rare,
-    }
+    config = {"wifi": networks[0] if networks else None, "broker": first | tuning | rare}
     if ethernet:
         wiring = ethernet.model_dump(exclude={"static"}, exclude_none=True)
-        config["ethernet"] = wiring | {"static": _static(ethernet.static)}
-        networks.insert(0, config["ethernet"])
+        networks.insert(0, wiring | {"static": _static(ethernet.static)})
+        config["ethernet"] = networks[0]
     if len(networks) > 1 or len(brokers) > 1:
         # The board keeps its last good choice by number, which means nothing in other lists.
         places = [each.get("ssid") for each in networks], [(b["host"], b["port"]) for b in brokers]

@@ -21,7 +21,7 @@ from mqrig.util.text import counted
 
 def check_tools() -> Iterator[Check]:
     """What is missing is fetched into the cache, as the first rehearsal would do."""
-    packages = (f"{name} {version(name)}" for name in ("esptool", "mpremote", "mpy-cross"))
+    packages = (f"{name} {version(name)}" for name in ("esptool", "mpy-cross"))
     yield Check("flash tools", "ok", ", ".join(packages))
     yield _program("micropython", programs.micropython)
     yield _program("mosquitto", programs.mosquitto)

@@ -173,7 +173,7 @@ def test_a_node_of_a_later_protocol_is_refused_untouched(site, monkeypatch):
     monkeypatch.setattr("mqrig.fleet.update.channel.DOUBT_S", 0)
     board = site.node()
     site.write(2)
-    assert "its key does not follow" in refusal(site, board)
+    assert "or it is from a newer mqrig" in refusal(site, board)
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "utf-16"])
