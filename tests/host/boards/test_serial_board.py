@@ -36,6 +36,13 @@ def trial(desk, tmp_path):
     return Deployment(read_app(app), desk.settings(id="trial"), desk.broker.address, rig=True)
 
 
+@pytest.fixture
+def plain(trial):
+    """Without mqnode, whose files are most of a loan."""
+    main = "import helper, machine\nmachine.RTC().memory(b'trial')\nprint('trial', helper.VERSION)"
+    return with_files(trial, {"main.py": main})
+
+
 def with_files(trial, files):
     return replace(trial, app=read_app(write(trial.app.origin, files)))
 
@@ -94,23 +101,23 @@ def put_nothing_back(patch):
     patch.setattr("mqrig.boards.serial.roll_back", leave_it_running)
 
 
-def abandon(users, trial, monkeypatch):
+def abandon(users, plain, monkeypatch):
     """As a killed run leaves it: port and lock are free, and nothing is put back."""
     with monkeypatch.context() as patch:
         put_nothing_back(patch)
-        with SerialBoard(users.port, trial.settings) as board:
-            board.start(trial)
-            board.log.wait_for("online as trial")
+        with SerialBoard(users.port, plain.settings) as board:
+            board.start(plain)
+            board.log.wait_for("trial 2")
 
 
-def test_the_next_command_undoes_a_killed_run(desk, users, trial, monkeypatch):
+def test_the_next_command_undoes_a_killed_run(desk, users, plain, monkeypatch):
     before = own_files(users)
     next_commands = (
         lambda: restore_if_on_loan(users.port),
-        lambda: SerialBoard(users.port, trial.settings).close(),
+        lambda: SerialBoard(users.port, plain.settings).close(),
     )
     for command in next_commands:
-        abandon(users, trial, monkeypatch)
+        abandon(users, plain, monkeypatch)
         mark = users.log.mark()
         command()
         users.log.wait_for("online as own", since=mark)
@@ -118,7 +125,7 @@ def test_the_next_command_undoes_a_killed_run(desk, users, trial, monkeypatch):
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_a_boards_own_project_is_unused_and_comes_back(desk, trial, monkeypatch, killed):
+def test_a_boards_own_project_is_unused_and_comes_back(desk, plain, monkeypatch, killed):
     own = {
         "boot.py": "import time\nprint('own boot')\nwhile True:\n    time.sleep_ms(20)",
         "main.py": "print('own main')",
@@ -129,14 +136,13 @@ def test_a_boards_own_project_is_unused_and_comes_back(desk, trial, monkeypatch,
     write(users.flash, own)
     users.reset()
     boot = "open('/config.json', 'a').write('!')"
-    trial = with_files(trial, {"config.json": "test", "boot.py": boot})
+    plain = with_files(plain, {"config.json": "test", "boot.py": boot})
     with monkeypatch.context() as patch:
         if killed:
             put_nothing_back(patch)
-        with SerialBoard(users.port, trial.settings) as board:
-            board.start(trial)
-            board.log.wait_for("online as trial")
-            assert "app 2, helper 2" in board.log.text()
+        with SerialBoard(users.port, plain.settings) as board:
+            board.start(plain)
+            board.log.wait_for("trial 2")
             assert "own " not in board.log.text()
             mark = users.log.mark()
     restore_if_on_loan(users.port)
@@ -164,26 +170,26 @@ def test_a_crash_under_test_is_not_reported_by_the_boards_own_app(desk, users, t
         (b'mqnode1{"clock": {}, "count": 7, "relay pump": 1}', b'mqnode1{"count": 7}'),
     ],
 )
-def test_rtc_memory_comes_back_but_for_mqnodes_times(desk, trial, before, after):
+def test_rtc_memory_comes_back_but_for_mqnodes_times(desk, plain, before, after):
     users = desk.board()
     main = f"import machine\nrtc = machine.RTC()\nheld = rtc.memory()\nrtc.memory({before})\n"
     write(users.flash, {"main.py": main + "print('held', held, 'end')"})
     users.reset()
     users.log.wait_for("held .* end")
-    with SerialBoard(users.port, trial.settings) as board:
-        board.start(trial)
+    with SerialBoard(users.port, plain.settings) as board:
+        board.start(plain)
         board.erase_test_files()
-        board.start(trial)
-        board.log.wait_for("online as trial")
+        board.start(plain)
+        board.log.wait_for("trial 2")
         mark = users.log.mark()
     assert users.log.wait_for("held .* end", since=mark).text == f"held {after} end"
 
 
-def test_a_main_py_written_after_a_killed_run_is_kept(users, trial, monkeypatch):
-    abandon(users, trial, monkeypatch)
+def test_a_main_py_written_after_a_killed_run_is_kept(users, plain, monkeypatch):
+    abandon(users, plain, monkeypatch)
     (users.flash / "main.py").write_text("print('newer')")
-    with SerialBoard(users.port, trial.settings) as board:
-        board.start(trial)
+    with SerialBoard(users.port, plain.settings) as board:
+        board.start(plain)
     assert (users.flash / "main.py").read_text() == "print('newer')"
 
 

@@ -54,16 +54,15 @@ def test_a_deploy_copies_only_what_changed(desk):
     assert (board.flash / "calibration.txt").read_text() == "mine"
 
 
-def test_a_cut_leaves_the_old_or_the_new_app_whole(desk):
-    board = desk.board()
-    cable = desk.rom(board=board)
-    desk.deploy(board.port, timeout_s=0)
-    cable.running = board.port
+def test_a_cut_leaves_the_old_or_the_new_app_whole(desk, stocked):
+    cable = desk.rom(board=stocked)
+    desk.deploy(stocked.port, timeout_s=0)
+    cable.running = stocked.port
     write_app(desk.app, 2, padding=6000)
 
     def assert_whole(_data):
-        folder = re.search(r"mqrig/app-\w+", (board.flash / "main.py").read_text())[0]
-        seen.add(tuple(sorted(tree(board.flash / folder).items())))
+        folder = re.search(r"mqrig/app-\w+", (stocked.flash / "main.py").read_text())[0]
+        seen.add(tuple(sorted(tree(stocked.flash / folder).items())))
 
     def cut_at(mark, times):
         heard = bytearray()
@@ -72,48 +71,46 @@ def test_a_cut_leaves_the_old_or_the_new_app_whole(desk):
             assert_whole(data)
             heard.extend(data)
             if heard.count(mark) >= times:
-                board.cut_power()
+                stocked.cut_power()
                 raise ConnectionError
 
         return on_input
 
     seen = set()
-    old = tuple(sorted(tree(next(board.flash.glob("mqrig/app-*"))).items()))
+    old = tuple(sorted(tree(next(stocked.flash.glob("mqrig/app-*"))).items()))
     # Within the first file; when one file is in place and the other is not; before the switch.
     for mark, times in ((b"('write'", 2), (b"('write'", 4), (b"('begin'", 1)):
         cable.on_input = cut_at(mark, times)
         assert isinstance(desk.attempt(cable.port).error, RigError)
-        assert versions_at_boot(board) == "app 1, helper 1"
+        assert versions_at_boot(stocked) == "app 1, helper 1"
 
     cable.on_input = assert_whole
     assert "helper.mpy" not in desk.deploy(cable.port).files_sent
-    assert versions_at_boot(board) == "app 2, helper 2"
+    assert versions_at_boot(stocked) == "app 2, helper 2"
     assert seen == {old, tuple(sorted(read_app(desk.app).shipped.items()))}
 
 
-def test_a_foreign_app_with_a_short_watchdog_is_saved_and_replaced(desk, tmp_path):
-    board = desk.board()
+def test_a_foreign_app_with_a_short_watchdog_is_saved_and_replaced(desk, stocked, tmp_path):
     own = (
         "import machine, time\ndog = machine.WDT(timeout=1500)\nprint('fed')\n"
         "while True:\n    dog.feed()\n    time.sleep_ms(20)\n"
     )
-    (board.flash / "main.py").write_text(own)
-    board.reset()
-    board.log.wait_for("fed")
-    with halted(board):
+    (stocked.flash / "main.py").write_text(own)
+    stocked.reset()
+    stocked.log.wait_for("fed")
+    with halted(stocked):
         time.sleep(1.6)
-    desk.deploy(board.port)
-    assert "task_wdt" not in board.log.text()
+    desk.deploy(stocked.port)
+    assert "task_wdt" not in stocked.log.text()
     [saved] = (tmp_path / "data").rglob("main.py")
     assert (saved.read_text(), stat.S_IMODE(saved.stat().st_mode)) == (own, 0o600)
 
 
-def test_what_gave_way_to_a_shipped_file_is_saved_before_it_is_deleted(desk, tmp_path):
-    board = desk.board()
-    write(board.flash, {"table/calibration": "mine"})
+def test_what_gave_way_to_a_shipped_file_is_saved_before_it_is_deleted(desk, stocked, tmp_path):
+    write(stocked.flash, {"table/calibration": "mine"})
     write(desk.app, {"helper.py": "VERSION = 'table'", "table": "shipped"})
-    desk.deploy(board.port)
-    desk.deploy(board.port, id="pump", timeout_s=0)
+    desk.deploy(stocked.port)
+    desk.deploy(stocked.port, id="pump", timeout_s=0)
     assert [each.read_text() for each in (tmp_path / "data").rglob("calibration")] == ["mine"]
 
 
@@ -157,37 +154,36 @@ def test_without_room_the_old_app_runs_on(desk):
     board.log.wait_for("app 1, helper 1", since=mark)
 
 
-def test_it_says_where_the_board_stopped(desk, monkeypatch):
+def test_it_says_where_the_board_stopped(desk, stocked, monkeypatch):
     monkeypatch.setattr("mqrig.boards.deploy.confirm.RETRYING_S", 0)
-    board = desk.board()
     with Mosquitto(login=True) as strict:
-        board.allow(strict.address.host, strict.address.port)
+        stocked.allow(strict.address.host, strict.address.port)
         with pytest.raises(CheckFailed, match=r"stopped at logging in to the broker: .*password"):
-            desk.deploy(board.port, broker={"url": str(strict.address)})
+            desk.deploy(stocked.port, broker={"url": str(strict.address)})
     desk.broker.stop()
     with pytest.raises(CheckFailed, match=r"stopped at reaching the broker: .*refused"):
-        desk.deploy(board.port)
+        desk.deploy(stocked.port)
     (desk.app / "main.py").write_text("import mqnode\nprint('all done')")
     with pytest.raises(CheckFailed, match=r"(?s)the app ended; .*node.run.*all done"):
-        desk.deploy(board.port)
-    assert "log_level hides" in desk.deploy(board.port, loop={"log_level": "warn"}).outcome
-    (board.flash / "boot.py").write_text("import gone")
+        desk.deploy(stocked.port)
+    assert "log_level hides" in desk.deploy(stocked.port, loop={"log_level": "warn"}).outcome
+    (stocked.flash / "boot.py").write_text("import gone")
     with pytest.raises(CheckFailed, match=r"(?s)own boot.py fails.*gone"):
-        desk.deploy(board.port)
+        desk.deploy(stocked.port)
 
 
-def test_an_offline_version_stays_only_if_the_old_one_is_offline_too(desk, monkeypatch):
+def test_an_offline_version_stays_only_if_the_old_one_is_offline_too(desk, stocked, monkeypatch):
     monkeypatch.setattr("mqrig.boards.deploy.confirm.RETRYING_S", 0)
-    board, elsewhere = desk.board(), {"broker": {"url": "mqtt://127.0.0.1:1"}}
-    desk.deploy(board.port)
+    elsewhere = {"broker": {"url": "mqtt://127.0.0.1:1"}}
+    desk.deploy(stocked.port)
     write_app(desk.app, 2)
     with pytest.raises(CheckFailed, match=r"previous app is back, and online.*--timeout 0"):
-        desk.deploy(board.port, **elsewhere)
-    assert versions_at_boot(board) == "app 1, helper 1"
+        desk.deploy(stocked.port, **elsewhere)
+    assert versions_at_boot(stocked) == "app 1, helper 1"
     desk.broker.stop()
     with pytest.raises(CheckFailed, match="It stays on the board, since the previous app is not"):
-        desk.deploy(board.port, **elsewhere)
-    assert versions_at_boot(board) == "app 2, helper 2"
+        desk.deploy(stocked.port, **elsewhere)
+    assert versions_at_boot(stocked) == "app 2, helper 2"
 
 
 def test_a_publish_that_the_broker_drops_is_no_confirmation(tmp_path, monkeypatch):

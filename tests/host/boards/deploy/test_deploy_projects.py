@@ -56,15 +56,14 @@ def test_it_says_what_it_saw_of_a_plain_app(desk, main, outcome):
     assert outcome in desk.deploy(desk.board().port, **NO_SETTINGS).outcome
 
 
-def test_a_node_that_crashes_at_start_gives_way_to_the_old_one(desk):
-    board = desk.board()
+def test_a_node_that_crashes_at_start_gives_way_to_the_old_one(desk, stocked):
     write(desk.app, {"config.json": "1"})
-    desk.deploy(board.port, id="old")
-    write(board.flash, {"config.json": "edited"})
+    desk.deploy(stocked.port, id="old")
+    write(stocked.flash, {"config.json": "edited"})
     write(write_app(desk.app, 2), {"helper.py": "\n1 / 0", "config.json": "2", "new.txt": ""})
-    mark = board.log.mark()
+    mark = stocked.log.mark()
     with pytest.raises(CheckFailed) as failure:
-        desk.deploy(board.port, id="new")
+        desk.deploy(stocked.port, id="new")
     assert str(failure.value).split("\n")[1:] == [
         "  Traceback (most recent call last):",
         '    File "main.py", line 1, in <module>',
@@ -72,10 +71,10 @@ def test_a_node_that_crashes_at_start_gives_way_to_the_old_one(desk):
         "  ZeroDivisionError: divide by zero",
         "The previous app is back, and online.",
     ]
-    board.log.wait_for("online as old", since=mark)
-    assert (board.flash / "config.json").read_text() == "edited"
-    assert not (board.flash / "new.txt").exists()
-    assert config_of(board)["id"] == "old"
+    stocked.log.wait_for("online as old", since=mark)
+    assert (stocked.flash / "config.json").read_text() == "edited"
+    assert not (stocked.flash / "new.txt").exists()
+    assert config_of(stocked)["id"] == "old"
 
 
 @pytest.mark.parametrize(
@@ -112,7 +111,7 @@ def test_a_cut_between_boot_py_and_main_py_is_finished_at_the_next_boot(desk, tm
         board.log.wait_for("False 2")
 
 
-def test_the_port_is_opened_once_so_a_board_may_be_deaf_after_that(desk, monkeypatch):
+def test_the_port_is_opened_once_so_a_board_may_be_deaf_then(desk, stocked, monkeypatch):
     opened_s = []
     open_port = ports.open_port
 
@@ -125,18 +124,17 @@ def test_the_port_is_opened_once_so_a_board_may_be_deaf_after_that(desk, monkeyp
 
     monkeypatch.setattr("mqrig.boards.ports.open_port", open_deaf_port)
     monkeypatch.setattr("mqrig.boards.console.open_port", open_deaf_port)
-    assert "confirmed" in desk.deploy(desk.board().port).outcome
+    assert "confirmed" in desk.deploy(stocked.port).outcome
     assert len(opened_s) == 1
 
 
-def test_a_board_keeps_its_id_and_login_unless_told_otherwise(desk):
-    board = desk.board()
+def test_a_board_keeps_its_id_and_login_unless_told_otherwise(desk, stocked):
 
     def deploy(rule=Login.IF_GIVEN, node_id=None, url=str(desk.broker.address), **login):
         record = desk.deploy(
-            board.port, None, 0, login=rule, id=node_id, broker={"url": url, **login}
+            stocked.port, None, 0, login=rule, id=node_id, broker={"url": url, **login}
         )
-        broker = config_of(board)["broker"]
+        broker = config_of(stocked)["broker"]
         return record.id, broker["username"], broker["password"]
 
     assert deploy(node_id="shed", username="shed", password="1") == ("shed", "shed", "1")
@@ -148,22 +146,22 @@ def test_a_board_keeps_its_id_and_login_unless_told_otherwise(desk):
     assert deploy(Login.ALWAYS) == ("attic", None, None)
 
 
-def test_a_board_keeps_its_client_certificate(desk):
-    board = desk.board()
+def test_a_board_keeps_its_client_certificate(desk, stocked):
     with Mosquitto(schemes=["mqtts"], client_certificates=True) as broker:
         address = broker.address_for("mqtts")
-        board.allow(address.host, address.port)
+        stocked.allow(address.host, address.port)
         shared = {"url": str(address), "ca": list(address.ca)}
-        desk.deploy(board.port, None, 0, broker=shared | {"cert": address.cert, "key": address.key})
-        assert "by its own log" in desk.deploy(board.port, broker=shared, prefix="new").outcome
+        desk.deploy(
+            stocked.port, None, 0, broker=shared | {"cert": address.cert, "key": address.key}
+        )
+        assert "by its own log" in desk.deploy(stocked.port, broker=shared, prefix="new").outcome
 
 
-def test_a_board_from_the_first_release_takes_a_deploy_and_keeps_its_data(desk):
-    board = desk.board()
+def test_a_board_from_the_first_release_takes_a_deploy_and_keeps_its_data(desk, stocked):
     folders = ["mqrig/app-0a1b2c3d", "mqrig/library-0a1b2c3d", "mqrig/settings-1700000000-0a1b2c3d"]
     config = {"format": 1, "id": "shed", "broker": {"host": "127.0.0.1", "username": None}}
     write(
-        board.flash,
+        stocked.flash,
         {
             "main.py": f"# Written by mqrig at a deploy, and replaced at the next.\n{folders}",
             f"{folders[0]}/main.py": "",
@@ -172,10 +170,10 @@ def test_a_board_from_the_first_release_takes_a_deploy_and_keeps_its_data(desk):
             "mqnode-data/setpoints.json": "{}",
         },
     )
-    assert desk.deploy(board.port).id == "shed"
-    assert (board.flash / "mqnode-data/setpoints.json").read_text() == "{}"
-    desk.deploy(board.port)
-    assert not any((board.flash / folder).exists() for folder in folders)
+    assert desk.deploy(stocked.port).id == "shed"
+    assert (stocked.flash / "mqnode-data/setpoints.json").read_text() == "{}"
+    desk.deploy(stocked.port)
+    assert not any((stocked.flash / folder).exists() for folder in folders)
 
 
 def test_an_app_imports_the_module_that_it_has_rewritten(desk):
