@@ -45,11 +45,6 @@ class Broker:
             return self.address_for("mqtts")
         return self.address
 
-    def restart(self) -> None:
-        if self.private is None:
-            raise UsageError(f"{self.address} is not ours to restart; leave out --broker")
-        self.private.restart()
-
     def describe(self) -> dict[str, str]:
         if self.private is None:
             return {"kind": "outside", "url": str(self.address)}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mqrig.brokers.base import START_TIMEOUT_S, PrivateBroker
-from mqrig.errors import RigError, UsageError
+from mqrig.errors import RigError
 from mqrig.util import processes, programs, system
 from mqrig.util.deadline import Deadline
 
@@ -53,8 +53,6 @@ class RabbitMQ(PrivateBroker):
         login: bool = False,
         options: Mapping[str, object] | None = None,
     ) -> None:
-        if unknown := set(schemes) - set(_LISTENER_KEYS):
-            raise UsageError(f"the private RabbitMQ has no {min(unknown)}:// port; use Mosquitto")
         self._program = find_server()
         super().__init__(host, login, ["amqp", *schemes])
         self.name = f"mqrig{self.address.port}@localhost"

@@ -23,22 +23,18 @@ def command(
 
     Example: mqrig awake shed && mqrig deploy && mqrig awake shed --clear
     """
-    with Sleeper(*where.find(nodes.one(where.settings.id))) as sleeper:
+    node_id = nodes.one(where.settings.id)
+    with Sleeper(*where.find(node_id)) as sleeper:
         if clear:
             sleeper.clear()
-            say(f"{sleeper.id} may sleep again")
-        else:
-            _keep_awake(sleeper, 60 * minutes, wait)
-
-
-def _keep_awake(sleeper: Sleeper, duration_s: float, wait: bool) -> None:
-    wake_in_s = sleeper.seconds_to_wake()
-    if wake_in_s is None:
-        log.warning("The broker has no status of %s; check the id with `mqrig watch`", sleeper.id)
-    until_s = sleeper.keep_awake(duration_s, wake_in_s or 0)
-    until = time.strftime("%a %H:%M", time.localtime(until_s))
-    due = f"; it is due in {duration(wake_in_s)}" if wake_in_s else ""
-    say(f"Asked {sleeper.id} to stay awake until {until}{due}")
-    if wait:
-        sleeper.wait_until_awake(until_s)
-        say(f"{sleeper.id} is awake", "green")
+            say(f"{node_id} may sleep again")
+            return
+        if (wake_in_s := sleeper.seconds_to_wake()) is None:
+            log.warning("The broker has no status of %s; check the id with `mqrig watch`", node_id)
+        until_s = sleeper.keep_awake(60 * minutes, wake_in_s or 0)
+        until = time.strftime("%a %H:%M", time.localtime(until_s))
+        due = f"; it is due in {duration(wake_in_s)}" if wake_in_s else ""
+        say(f"Asked {node_id} to stay awake until {until}{due}")
+        if wait:
+            sleeper.wait_until_awake(until_s)
+            say(f"{node_id} is awake", "green")

@@ -174,7 +174,7 @@ def _far_end(bench: Bench, variant: _Variant, stack: ExitStack) -> BrokerAddress
     """Bridges last for one turn, so that they carry no other variant's probes."""
     address = bench.broker.address
     for _ in range(variant.bridges):
-        bridge = bridged(address, bench.node.topic("probe/#"), variant.nodelay)
+        bridge = bridged(address, bench.node.topics("probe/#"), variant.nodelay)
         address = stack.enter_context(bridge).address
     return address
 

@@ -150,7 +150,7 @@ class Faults:
         away = Deadline(_BROKER_AWAY_S)
         self._proxy.reset()
         if self._bench.broker.private:
-            self._bench.broker.restart()
+            self._bench.broker.private.restart()
         time.sleep(away.left_s)
         for client in (self._bench.client, self._bench.node.client):
             client.wait_connected()

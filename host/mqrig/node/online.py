@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Sequence
 
 from mqrig.mqtt.client import Message
+from mqrig.node.fleet import ALIVE
 from mqrig.node.lines import LogLine
 from mqrig.util.deadline import Deadline
 
-UP = ("online", "sleeping")
 MESSAGE_S = 10.0
 """How long after the board says that it is online its message may still come."""
 REBOOT_S = 2  # Until then, the REPL's banner may be from before the reset.
@@ -17,7 +17,7 @@ _LOOK_S = 0.05
 
 def is_up(status: Message) -> bool:
     """A retained status may be an earlier run's."""
-    return not status.retained and status.text in UP
+    return not status.retained and status.text in ALIVE
 
 
 def await_online(

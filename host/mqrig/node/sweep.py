@@ -26,4 +26,4 @@ def sweep(node: NodeView, made_up_id: bool) -> None:
                 node.pacer.admit()
                 client.publish(topic, b"", retain=True)
     except RigError as error:
-        log.warning("%s; clear %s with `mqrig retained clear`", error, node.topic("#"))
+        log.warning("%s; clear %s with `mqrig retained clear`", error, node.topics("#"))

@@ -33,7 +33,6 @@ class NodeView(NodeState):
         super().__init__(topics)
         self._names = names
         self.broker = broker
-        self.topic = topics
         self.pacer = pacer_for(broker)
         self.client = Client(broker.address)
         self.slept_at = -1
@@ -45,7 +44,7 @@ class NodeView(NodeState):
         with ExitStack() as on_failure:
             on_failure.enter_context(self.client)
             for name in self._names:
-                self.topic.listen(self.client, name, self._receive)
+                self.topics.listen(self.client, name, self._receive)
             on_failure.pop_all()
         return self
 
@@ -61,7 +60,7 @@ class NodeView(NodeState):
         return next((at for at, each in self._messages.stream() if each is message), 0)
 
     def seen(self, name: str, since: int = 0) -> list[Message]:
-        topic = self.topic(name)
+        topic = self.topics(name)
         return [each for each in self._messages.read(since)[0] if each.topic == topic]
 
     def wait(
@@ -72,14 +71,14 @@ class NodeView(NodeState):
         timeout_s: float = TIMEOUT_S,
     ) -> Message | None:
         """The first message that matches; None if there is none in time."""
-        topic = self.topic(name)
+        topic = self.topics(name)
         return self._messages.find(lambda m: m.topic == topic and matches(m), since, timeout_s)
 
     def request(self, name: str, payload: str) -> int:
         """Send to `probe/in/<name>`, and return the mark from which to expect the answer."""
         self.pacer.admit(2)
         mark = self.mark()
-        self.client.send(self.topic(f"probe/in/{name}"), payload, qos=1)
+        self.client.send(self.topics(f"probe/in/{name}"), payload, qos=1)
         return mark
 
     def control(self, do: str, tries: int = 1, **arguments: object) -> None:
@@ -101,7 +100,7 @@ class NodeView(NodeState):
             raise RigError(f"{self.id} refused `{do}`: {error}")
 
     def _receive(self, message: Message) -> None:
-        name = self.topic.name(message.topic)
+        name = self.topics.name(message.topic)
         self.receive(message)
         if name == "status":  # As `online`, `offline` or `sleeping`, whatever the settings say.
             message = replace(message, payload=(self.status or "").encode())

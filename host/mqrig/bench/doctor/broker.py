@@ -20,8 +20,7 @@ from mqrig.mqtt.pacing import Pacer
 from mqrig.mqtt.refusals import Refused, WouldEvict, explain_connect_error
 from mqrig.mqtt.retained import read_retained
 from mqrig.mqtt.tls import common_name
-from mqrig.node.fleet import NodeState
-from mqrig.node.online import UP
+from mqrig.node.fleet import ALIVE, NodeState
 from mqrig.node.topics import Topics
 from mqrig.project.certificates import handshake_as_board
 from mqrig.settings import Settings
@@ -212,7 +211,7 @@ class _Walk:
                 node.receive(status)
         if stale:
             return "warn", f"{stale[0]} is a retained command; see `mqrig retained audit`"
-        if node.status in UP:
+        if node.status in ALIVE:
             return "warn", (
                 f"{self._settings.id} is {node.status} now; if you flash another board, give it"
                 " another id, or the two will evict each other"

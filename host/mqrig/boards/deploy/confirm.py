@@ -19,8 +19,9 @@ from mqrig.boards.reach import given_host_address
 from mqrig.brokers.choice import Broker
 from mqrig.errors import CheckFailed, MqrigError, RigError
 from mqrig.mqtt.address import BrokerAddress
+from mqrig.node.fleet import ALIVE
 from mqrig.node.lines import LogLine, tracebacks
-from mqrig.node.online import UP, await_online, is_up
+from mqrig.node.online import await_online, is_up
 from mqrig.node.topics import Topics
 from mqrig.node.view import NodeView
 from mqrig.util.deadline import Deadline
@@ -75,7 +76,7 @@ def confirm_node(
 
 def warn_if_id_was_in_use(node: NodeView, port: str, node_id: str) -> None:
     """For a board that is new to this id. One that it replaces may still be shown as up."""
-    if before := node.wait("status", lambda status: status.retained and status.text in UP, 0, 0):
+    if before := node.wait("status", lambda each: each.retained and each.text in ALIVE, 0, 0):
         log.warning(
             "%s: %s was %s already, so two boards use this id. Unless this one replaces the other,"
             " deploy to it again with another id",

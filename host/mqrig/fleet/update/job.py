@@ -82,7 +82,7 @@ class Update:
         self._progress, self._before_switch, self._measure = progress, before_switch, measure
         self._run = secrets.token_hex(4)
         self._launcher = self._old_launcher = b""
-        self._summary = self._version = ""
+        self._summary = ""
         self._starts = 0
         self._verdict: str | None = None
         self._was_over: bool | None = None
@@ -128,7 +128,7 @@ class Update:
         board = self._channel.files()
         if board.launcher == self._launcher != b"":
             self._tidy(board)
-            return f"runs {self._version}; {self._summary}"
+            return f"runs {self._bundle.release}; {self._summary}"
         if self._starts and board.launcher != self._old_launcher:
             raise CheckFailed(f"left at {greeting.version}, which it was given during the trial")
         self._old_launcher = board.launcher
@@ -162,7 +162,6 @@ class Update:
         bundle = for_update(board, self._bundle, self._terms.login).with_key(self._channel.key)
         # The library is answering us, and to list it would take a sixth of all requests.
         change = FilePlan(board, bundle, math.inf, sound=board.folder("library"))
-        self._version = bundle.version
         if not change.switches:
             if not self._terms.dry_run:  # One that was called off would start at the next boot.
                 self._tidy(board)
@@ -214,7 +213,7 @@ class Update:
         record = {
             "format": 1,
             "state": "trial",
-            "version": self._version,
+            "version": change.bundle.version,
             "run": self._run,
             "boots": 0,
             "app": "-",

@@ -53,7 +53,7 @@ class _Follower:
         self._view = FleetView(topics)
         self._doubt: Deadline | None = Deadline(_ABSENT_AFTER_S)
         self._connected: bool | None = None
-        for name in filter(topics.has, ("status", "info", "log")):
+        for name in ("status", "info", "log"):
             topics.listen(client, name, self._receive)
 
     def look_after(self) -> None:

@@ -39,8 +39,8 @@ class DeployedNode(Subject):
 
     def __init__(self, node: NodeView, result: Result | None = None, since: int = 0) -> None:
         self.node, self.since = node, since
-        self.broker, self.pacer, self.topics = node.broker, node.pacer, node.topic
-        self.routes = probe_routes(node.topic)
+        self.broker, self.pacer, self.topics = node.broker, node.pacer, node.topics
+        self.routes = probe_routes(node.topics)
         self.result = result or _describe(node)
         self.result.conditions.client = "mqnode"
 
@@ -65,7 +65,7 @@ class DeployedNode(Subject):
         """A command's name will do, and so will its topic on a node with another id."""
         if not profile.work:
             return given
-        own, name = self.node.topic, given.rpartition("set/")[2]
+        own, name = self.node.topics, given.rpartition("set/")[2]
         choices = [self.bench.mount + given if self.bench else given]
         choices += [own(f"set/{name}")] if own.has("set") else []
         return choose_topic(given, choices, [each.filter for each in profile.work[0].handlers])
@@ -97,14 +97,14 @@ class DeployedNode(Subject):
             return "it is not mqnode; give its own echo topics with --echo-to and --echo-from"
         return (
             "the node counts as online, so its loop is stuck, its link has only just died, or the"
-            f" broker's access rules deny {node.topic('probe/#')}"
+            f" broker's access rules deny {node.topics('probe/#')}"
         )
 
 
 def _describe(node: NodeView) -> Result:
     if not node.wait("status", timeout_s=_RETAINED_TIMEOUT_S):
         raise RigError(
-            f"{node.broker.address} has nothing at {node.topic('status')};"
+            f"{node.broker.address} has nothing at {node.topics('status')};"
             " check the id and --prefix, or list the nodes with `mqrig watch`"
         )
     if node.status not in ("online", "sleeping"):
