@@ -76,13 +76,8 @@ class Poll:
         cause, wait_ms = self._look(wait_ms)
         if cause == WAIT:
             rig.announce_pause(wait_ms)
-        before = gaps.switch(cause)
-        try:
-            ready = self._real.poll(wait_ms)
-        finally:
-            gaps.switch(before)
         found, arrived = [], False
-        for stream, events in ready:
+        for stream, events in gaps.timed(cause, self._real.poll)(wait_ms):
             for watch in self._watches.values():
                 if watch.raw is stream:
                     if watch.sock.session and watch.mask & _POLLIN:

@@ -24,7 +24,8 @@ _ANSWER_MS = const(1000)
 _LONGEST_SKIP_MS = const(60_000)
 _STUCK_MS = const(1000)  # A thread that has not waited for so long may be held by a lock.
 _NEVER_US = 1 << 61
-_ANSWERED = (1, 6, 8, 10, 12)  # CONNECT, PUBREL, SUBSCRIBE, UNSUBSCRIBE and PINGREQ.
+# The answer's first byte, for CONNECT, QoS 1 and 2, PUBREL, SUBSCRIBE, UNSUBSCRIBE and PINGREQ.
+_ANSWERS = {0x10: 0x20, 0x32: 0x40, 0x34: 0x50, 0x62: 0x70, 0x82: 0x90, 0xA2: 0xB0, 0xC0: 0xD0}
 _PUBLISH = const(3)
 _TLS_HANDSHAKE, _LEAST_TLS_OVERHEAD = b"\x16\x03", 21
 
@@ -168,9 +169,9 @@ def _await_broker(stream: Any, fd: int, unread: "dict[int, int]") -> None:
     """Also for a message to itself, by which many an app checks its link."""
     owed, is_plain = {fd: 0}, stream is stream.transport
     for first, body in stream.packets.written:
-        if first >> 4 in _ANSWERED or (first >> 4 == _PUBLISH and first & 6):
+        if answer := _ANSWERS.get(first & 0xF6):  # Whether repeated or retained.
             owed[fd] += 2
-            _await_more(fd, unread[fd], owed[fd])
+            _await_more(fd, unread[fd], owed[fd], bytes([answer]) * is_plain)
         topic = packets.text_at(body, 0) if first >> 4 == _PUBLISH else b""
         if topic and topic not in _silent and (back := packets.subscriber(topic)) in unread:
             owed[back] = owed.get(back, 0) + 4 + len(topic) + _LEAST_TLS_OVERHEAD * (not is_plain)
@@ -197,11 +198,11 @@ def _await_more(fd: int, unread: int, more: int, text: bytes = b"", limit_ms: in
     """It takes none of the board's time. Returns False if it has waited in vain."""
     global _lead_us
     before_us, end_ms, came = _processor_us(), _unix.ticks_ms() + limit_ms, False
-    fed_ago_ms = host.real_ms() - chip.watchdog_fed_ms
-    while not came and (now_ms := _unix.ticks_ms()) <= end_ms:
+    now_ms, fed_ago_ms = 0, host.real_ms() - chip.watchdog_fed_ms
+    while not came and now_ms <= end_ms:
+        now_ms = _unix.ticks_ms()  # Before the look, since this process too may be held up.
         chip.watchdog_fed_ms = (now_ms - fed_ago_ms) & layout.TICKS_MASK
-        count = _peek(fd)
-        is_there = count >= unread + more and text in bytes(_unread[unread:count])
+        is_there = (count := _peek(fd)) >= unread + more and text in bytes(_unread[unread:count])
         if not (came := is_there or count in (0, len(_unread))):  # Closed, or too far behind.
             _note_thread(0)
             _unix.sleep_us(20)

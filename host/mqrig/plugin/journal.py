@@ -12,6 +12,8 @@ from mqrig.util.text import printable
 MAX_MESSAGES = 100_000
 _SHOWN_MESSAGES, _SHOWN_BYTES = 3, 200
 
+Test = Callable[[Message], object]
+
 
 class Journal:
     """Names are topics or filters that `topic` completes. Only live messages count."""
@@ -46,8 +48,9 @@ class Journal:
         self._first_unread = self._all.mark()
 
     def wait(
-        self, name: str, matches: Callable[[Message], object], wanted: str, timeout_s: float
+        self, name: str, test: Test, wanted: str, timeout_s: float, plain: bool = False
     ) -> Message:
+        """With `plain`, the payload has its default form, whatever the layout."""
         __tracebackhide__ = True
         topic = self.topic(name)
         is_there = matcher([topic])
@@ -55,24 +58,11 @@ class Journal:
         for number, message in self._all.stream(since, timeout_s):
             if number >= self._unread[message.topic] and is_there(message.topic):
                 self._unread[topic] = self._unread[message.topic] = number + 1
-                if matches(message):
-                    return message
+                parts = self._topics.plain(message) if plain else [("", name, message)]
+                for _, called, each in parts:
+                    if called == name and test(each):
+                        return each
         raise TimeoutError(f"no {wanted} on {name} in {timeout_s:g} s; {self._recent(name)}")
-
-    def wait_plain(
-        self, name: str, matches: Callable[[Message], object], wanted: str, timeout_s: float
-    ) -> Message:
-        """As `wait`, but with the payload in its default form."""
-        __tracebackhide__ = True
-        found: list[Message] = []
-
-        def any_matches(message: Message) -> bool:
-            parts = self._topics.plain(message)
-            found.extend(each for _, called, each in parts if called == name and matches(each))
-            return bool(found)
-
-        self.wait(name, any_matches, wanted, timeout_s)
-        return found[0]
 
     def _recent(self, name: str) -> str:
         if latest := self.messages(name)[-_SHOWN_MESSAGES:]:

@@ -158,8 +158,8 @@ class Rig:
             event = tap.wait_for_status(status, self._status_read, timeout_s)
             self._status_read = event.mark + 1
             return Message("status", status.encode(), 0, False, event.at_s)
-        return self._journal.wait_plain(
-            "status", lambda each: each.text == status, status, timeout_s
+        return self._journal.wait(
+            "status", lambda m: m.text == status, status, timeout_s, plain=True
         )
 
     def wait_for_state(self, name: str, value: object = _ANY, timeout_s: float = TIMEOUT_S) -> Any:
@@ -172,7 +172,8 @@ class Rig:
             return "value" in state and (value is _ANY or state["value"] == value)
 
         wanted = "value" if value is _ANY else repr(value)
-        return self._journal.wait_plain(f"state/{name}", matches, wanted, timeout_s).json()["value"]
+        message = self._journal.wait(f"state/{name}", matches, wanted, timeout_s, plain=True)
+        return message.json()["value"]
 
     def wait_for_telemetry(
         self, matches: Callable[[Any], object] = bool, timeout_s: float = TIMEOUT_S
@@ -180,8 +181,8 @@ class Rig:
         """Returns the reading, with its `ts`, `seq` and `data`; `matches` is given the same."""
         __tracebackhide__ = True
         self._need_mqnode("wait_for_telemetry", "wait_for_message")
-        return self._journal.wait_plain(
-            "telemetry", lambda each: matches(json_object(each.payload)), "such reading", timeout_s
+        return self._journal.wait(
+            "telemetry", lambda m: matches(json_object(m.payload)), "such reading", timeout_s, True
         ).json()
 
     def wait_for_log(self, pattern: str, timeout_s: float = TIMEOUT_S) -> LogLine:

@@ -126,13 +126,13 @@ def time_hop(
         ]
         doubt = _NO_WAY.format(topic, way.source, to_topic, way.target)
         across = greeted(source, target, (topic, to_topic), doubt)
-        singles = list(series(across, "across"))
+        singles = list(series(across, "Across"))
         bursts = (_probe(across, plan.timeout_s, _BURST_PROBES) for _ in range(_BURSTS))
         sent = singles + [trip for burst in bursts for trip in burst]
         across.wait_until(lambda: all(each.answered for each in sent), plan.timeout_s)
         time.sleep(_REPEAT_WAIT_S)
         # Not in turns: a bridge may carry these too, and hold the timed probes behind them.
-        source_rtt, target_rtt = (round_trips(list(series(each, "alone"))) for each in alone)
+        source_rtt, target_rtt = (round_trips(list(series(each, "Each alone"))) for each in alone)
     arrivals_s = [each.sent_s for each in across.arrivals if each.sent_s >= sent[0].sent_s]
     firsts_s, one_way = list(dict.fromkeys(arrivals_s)), round_trips(singles)
     hop = Hop(

@@ -117,6 +117,7 @@ class Chip:
             self.nudge()
             self._thread.join()
             self._thread, self._halting = None, False
+            self.idle.set()
 
     def close(self) -> None:
         self.halt()
@@ -250,8 +251,6 @@ class Chip:
                 return
             self._select(left_s)
             self.uart.receive()
-        if self._halting:
-            self.idle.set()
 
     def _select(self, timeout_s: float, *others: int) -> set[int]:
         with selectors.DefaultSelector() as selector:

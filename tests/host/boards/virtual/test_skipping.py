@@ -69,7 +69,21 @@ def test_a_message_to_itself_is_awaited_however_slow_the_broker(tmp_path, client
         assert bench.board.log.wait_for("^heard").text == "heard 1"
 
 
-def test_so_an_app_that_checks_its_link_by_one_is_not_restarted(tmp_path):
+def test_a_slow_tls_handshake_takes_none_of_its_time():
+    with Bench(proxy=True) as bench:
+        bench.start(tls=True)
+        skipper, since = bench.board.skip_waits(), bench.board.log.mark()
+        skipper.allow(1)
+        until(lambda: skipper.skipped_s >= 1)
+        bench.proxy.delay(100)
+        bench.proxy.reset()
+        bench.board.log.wait_for("WARN", since=since)
+        skipper.allow(120)
+        bench.board.log.wait_for("online as", since=since)
+        assert "failed" not in bench.board.log.text(since)
+
+
+def test_an_app_that_checks_its_link_by_one_is_not_restarted(tmp_path):
     bench = Bench(app=umqtt_app(tmp_path, OWN_ECHO, options="keepalive=10"))
     result, _ = start_and_measure(bench, Plan(connects=1, samples=5, skip_s=200))
     assert result.coverage.skipped_s >= 200
