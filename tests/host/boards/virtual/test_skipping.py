@@ -38,7 +38,16 @@ for topic in (b"shed/gone", b"shed/a/reading", b"shed/a/ping"):
 time.sleep(60)
 for _ in range(3):
     client.check_msg()
-print("heard", len(heard))
+print("result", len(heard))
+"""
+RECONNECT = """
+import machine
+print("ready")
+while not machine.Pin(5).value():
+    time.sleep_ms(10)
+started_ms = time.ticks_ms()
+client.connect()
+print("result", time.ticks_diff(time.ticks_ms(), started_ms))
 """
 NODES_ECHO = """
 heard = []
@@ -48,15 +57,11 @@ node.on_connect(lambda: print("ready"))
 def begin(pin=__import__("machine").Pin(5), begun=[]):
     if pin.value() and not begun:
         begun.append(node.publish("shed", ""))
-        node.after(5000, lambda: print("heard", len(heard)))
+        node.after(5000, lambda: print("result", len(heard)))
 """
 
 
-@pytest.mark.parametrize("client", ["umqtt", "umqtt with TLS", "mqnode"])
-def test_a_message_to_itself_is_awaited_however_slow_the_broker(tmp_path, client):
-    options = "ssl=True" * ("TLS" in client)
-    app = umqtt_app(tmp_path, ONE_ECHO, options=options, topic="shed/+/ping")
-    app = write_app(tmp_path, NODES_ECHO) if client == "mqnode" else app
+def said_behind_a_slow_broker(app):
     with Bench(app=app, proxy=True) as bench:
         bench.start()
         bench.board.log.wait_for("^ready")
@@ -66,21 +71,22 @@ def test_a_message_to_itself_is_awaited_however_slow_the_broker(tmp_path, client
         bench.proxy.delay(100)
         bench.board.pin(5).drive(1)
         skipper.allow(120)
-        assert bench.board.log.wait_for("^heard").text == "heard 1"
+        return int(bench.board.log.wait_for("^result").text.split()[1])
 
 
-def test_a_slow_tls_handshake_takes_none_of_its_time():
-    with Bench(proxy=True) as bench:
-        bench.start(tls=True)
-        skipper, since = bench.board.skip_waits(), bench.board.log.mark()
-        skipper.allow(1)
-        until(lambda: skipper.skipped_s >= 1)
-        bench.proxy.delay(100)
-        bench.proxy.reset()
-        bench.board.log.wait_for("WARN", since=since)
-        skipper.allow(120)
-        bench.board.log.wait_for("online as", since=since)
-        assert "failed" not in bench.board.log.text(since)
+@pytest.mark.parametrize("options", ["", "ssl=True"])
+def test_a_message_to_itself_is_awaited(tmp_path, options):
+    app = umqtt_app(tmp_path, ONE_ECHO, options=options, topic="shed/+/ping")
+    assert said_behind_a_slow_broker(app) == 1
+
+
+def test_so_is_an_mqnodes(tmp_path):
+    assert said_behind_a_slow_broker(write_app(tmp_path, NODES_ECHO)) == 1
+
+
+def test_a_tls_handshake_takes_only_the_processors_time(tmp_path):
+    took_ms = said_behind_a_slow_broker(umqtt_app(tmp_path, RECONNECT, options="ssl=True"))
+    assert took_ms < 200, "the board's clock has counted a round trip"
 
 
 def test_an_app_that_checks_its_link_by_one_is_not_restarted(tmp_path):
