@@ -4,7 +4,6 @@ import random
 import shutil
 from contextlib import ExitStack, closing, contextmanager
 
-from mqrig.boards.console import Console
 from mqrig.boards.deploy.cable import Cable
 from mqrig.boards.deploy.identity import Login
 from mqrig.boards.deploy.job import plan_job, run_job
@@ -22,7 +21,7 @@ Node().run()
 
 @contextmanager
 def halted(board, **options):
-    with closing(Cable(Console(board.port))) as cable:
+    with closing(Cable(board.port)) as cable:
         cable.halt(**options)
         yield cable
 

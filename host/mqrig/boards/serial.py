@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing
 
 from mqrig.boards import ports
 from mqrig.boards.base import Board, Unsupported
-from mqrig.boards.console import Console
 from mqrig.boards.deploy.cable import Cable
 from mqrig.boards.deploy.checks import NO_WIFI, check_broker, check_network, has_wifi
 from mqrig.boards.deploy.files import BoardFiles
@@ -30,9 +29,8 @@ class SerialBoard(Board):
         if not (given or has_wifi(settings)):
             raise UsageError(f"{NO_WIFI}; if the app brings up its own, set {VARIABLE}")
         self.port = port
-        self._console = Console(port)
-        self.log = self._console.log
-        self._cable = cable = Cable(self._console)
+        self._cable = cable = Cable(port)
+        self.log = cable.log
         self._installed: Bundle | None = None
         self._on_loan = False
         self._txpower_dbm: float | None = None
@@ -100,7 +98,7 @@ class SerialBoard(Board):
 
     def type(self, keys: bytes) -> None:
         self._cable.resume()
-        self._console.write(keys)
+        self._cable.write(keys)
 
     def cut_power(self) -> None:
         """Holds the chip in reset, which to the network is the same."""
@@ -109,8 +107,8 @@ class SerialBoard(Board):
             raise Unsupported(f"{port} has no reset line with which to stop the board dead")
         self.restore_power()
         self._cable.resume()
-        self._console.close()
-        self._power_cut.callback(self._console.open, wait=True)
+        self._cable.close()
+        self._power_cut.callback(self._cable.open, wait=True)
         line = self._power_cut.enter_context(ports.open_port(port))
         self._power_cut.enter_context(ports.hold_in_reset(line))
         time.sleep(0.1)  # The capacitor on EN must run empty.
@@ -126,7 +124,7 @@ class SerialBoard(Board):
         try:
             self._cable.halt()
         except MqrigError:
-            self._console.open(wait=True)
+            self._cable.open(wait=True)
             raise
 
     def _hand_back(self) -> None:
@@ -139,7 +137,6 @@ class SerialBoard(Board):
             logger.warning("The test app may still be on the board (%s)", error)
             logger.warning("The next mqrig command on that board restores its own")
         finally:
-            self._console.close()
             self._cable.close()
 
 
@@ -147,7 +144,7 @@ def restore_if_on_loan(port: str) -> None:
     """Undo a killed test run. Leaves the board alone unless this computer knows of one."""
     if ports.state_file(port, "loan").exists() and not ports.is_locked(port):
         try:
-            with ports.lock_port(port), closing(Cable(Console(port))) as cable:
+            with ports.lock_port(port), closing(Cable(port)) as cable:
                 cable.halt()
                 take_stock(cable)
         except MqrigError as error:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
-from mqrig.boards.console import Console
+from mqrig.boards.deploy.cable import Cable
 from mqrig.boards.diagnosis import Diagnoser
 from mqrig.cli.output import show_error
 from mqrig.cli.provision import BoardOptions, provision
@@ -34,14 +34,13 @@ def command(
     if (reload or monitor) and boards.is_batch:
         raise UsageError("--reload and --monitor are for one board; name it with --port")
     with ExitStack() as stack:
-        console, screen = None, Screen()
+        cable, screen = None, Screen()
         if monitor:
             stack.enter_context(screen)
             boards.port = [boards.only_port]
-            console, diagnoser = Console(boards.only_port), Diagnoser()
-            stack.callback(console.close)
-            console.log.follow(lambda line: screen.show(*diagnoser.read(line)))
-        deploy = partial(provision, boards, None, replace_login, console)
+            cable, diagnoser = stack.enter_context(closing(Cable(boards.only_port))), Diagnoser()
+            cable.log.follow(lambda line: screen.show(*diagnoser.read(line)))
+        deploy = partial(provision, boards, None, replace_login, cable)
         if reload:
             _follow_saves(deploy, boards.app or default_app(), boards.config)
             return

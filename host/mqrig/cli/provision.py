@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from typer import Exit
 
-from mqrig.boards.console import Console
 from mqrig.boards.deploy.batch import distinct, for_several, run_jobs
+from mqrig.boards.deploy.cable import Cable
 from mqrig.boards.deploy.identity import Login
 from mqrig.boards.deploy.job import Job, Record, plan_job, run_job
 from mqrig.boards.deploy.ledger import DEFAULT_CSV, Ledger
@@ -47,9 +47,9 @@ def provision(
     boards: BoardOptions,
     firmware: Firmware | None = None,
     replace_login: bool = False,
-    console: Console | None = None,
+    cable: Cable | None = None,
 ) -> None:
-    """`console` is for a single board."""
+    """`cable` is for a single board."""
     settings, login = load_settings(boards.config), Login.IF_GIVEN
     if boards.is_batch:
         settings, login = for_several(settings), Login.NEVER
@@ -60,7 +60,7 @@ def provision(
     if boards.is_batch:
         _run_several(job, distinct(boards.port or find_ports()), Ledger(boards.csv or DEFAULT_CSV))
     port, ledger = boards.only_port, boards.csv and Ledger(boards.csv)
-    record = run_job(job, port, console)
+    record = run_job(job, port, cable)
     if ledger:
         ledger.add(record)
     if record.error:

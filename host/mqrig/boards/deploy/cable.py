@@ -42,22 +42,22 @@ class Survey:
         return ".".join(map(str, self.release))
 
 
-class Cable:
-    """The port is opened once, and passes between the console and firmware/installer.py."""
+class Cable(Console):
+    """The port is opened once, and passes between the log and firmware/installer.py."""
 
     piece_bytes = BLOCK_BYTES  # littlefs copies a partial block to append to it.
 
-    def __init__(self, console: Console) -> None:
-        self.console, self.port = console, console.port
-        self.find_port = ports.follow(console.port)
+    def __init__(self, port: str) -> None:
+        super().__init__(port)
+        self.find_port = ports.follow(port)
         self.halted: RawRepl | None = None
         self._preamble = ""
 
     def halt(self, just_flashed: bool = False, boot_py_s: float | None = 0.5) -> None:
         """`boot_py_s` is how long the board's own boot.py may run."""
         self.resume()  # It may have waited so long that its watchdog has restarted it.
-        self.halted = halt(self.find_port, just_flashed, self.console.detach(), boot_py_s)
-        self.port = self.console.port = self.halted.port
+        self.halted = halt(self.find_port, just_flashed, self.detach(), boot_py_s)
+        self.port = self.halted.port
         self._preamble = _IMAGE_ONLY + "".join(path.read_text("utf-8") for path in _INSTALLER)
 
     def survey(self) -> Survey:
@@ -81,20 +81,24 @@ class Cable:
             raise Interrupted(f"an answer on {self.port} was garbled; check the cable") from None
 
     def resume(self) -> None:
-        """Pass the port to the console. The board stays as it is."""
+        """Read the log again. The board stays as it is."""
         if self.halted:
-            self.console.open(connection=self.halted.line)
+            self.open(connection=self.halted.line)
             self.halted = None
 
     def restart(self, soft: bool = False) -> None:
         if self.halted and soft:
             self.halted.leave()
         self.resume()
-        self.console.write(b"\x04" if soft else b"import machine;machine.reset()\x04")
+        self.write(b"\x04" if soft else b"import machine;machine.reset()\x04")
 
-    def close(self) -> None:
+    def release(self) -> None:
         """A halted board runs its app again. If the reset is lost, its watchdog sees to that."""
         if self.halted:
-            with suppress(OSError), self.halted.line as line:
-                line.write(RESET_KEYS)
-            self.halted = None
+            with suppress(OSError):
+                self.halted.line.write(RESET_KEYS)
+        self.resume()
+
+    def close(self) -> None:
+        self.release()
+        super().close()

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 from mqrig.boards import ports
-from mqrig.boards.console import Console
 from mqrig.boards.deploy import confirm, trial
 from mqrig.boards.deploy.backup import erase_note, restore_data, save_backup
 from mqrig.boards.deploy.cable import Cable, Survey
@@ -122,16 +121,17 @@ def plan_job(
     return job
 
 
-def run_job(job: Job, port: str, console: Console | None = None) -> Record:
-    """A failure ends up in the record. A `console` gets the board's log, and stays open."""
+def run_job(job: Job, port: str, cable: Cable | None = None) -> Record:
+    """A failure ends up in the record. A `cable` that is given stays open, for its log."""
     record = Record(port)
     start_s = time.monotonic()
     try:
         with ports.lock_port(port), ExitStack() as stack:
-            if console is None:
-                console = stack.enter_context(closing(Console(port)))
-                console.log.follow(partial(_relay, port))
-            _BoardJob(job, record, stack.enter_context(closing(Cable(console))), stack).run()
+            if cable is None:
+                cable = stack.enter_context(closing(Cable(port)))
+                cable.log.follow(partial(_relay, port))
+            stack.callback(cable.release)
+            _BoardJob(job, record, cable, stack).run()
     except MqrigError as error:
         record.error = error
     record.took_s = time.monotonic() - start_s
@@ -221,7 +221,7 @@ class _BoardJob:
 
         cable, was_halted = self._cable, self._cable.halted
         cable.resume()
-        cable.console.close()
+        cable.close()
         try:
             loader = Loader(cable.find_port)
         except BaseException:
@@ -281,13 +281,13 @@ class _BoardJob:
         return confirm.listen(self._stack, self._cable.port, broker, topics)
 
     def _restart(self, soft: bool = False) -> confirm.ReadLog:
-        self._cable.console.log.end_line()
-        self._log_mark = self._cable.console.log.mark()
+        self._cable.log.end_line()
+        self._log_mark = self._cable.log.mark()
         self._cable.restart(soft)
         return self._read_log
 
     def _read_log(self) -> list[LogLine]:
-        lines = self._cable.console.log.lines(self._log_mark)
+        lines = self._cable.log.lines(self._log_mark)
         return [line for line in lines if line.text.strip() != ">>>"]
 
     def _fate(self, change: FilePlan, has_crashed: bool) -> str:
