@@ -166,7 +166,8 @@ def test_it_says_where_the_board_stopped(desk, stocked, monkeypatch):
     (desk.app / "main.py").write_text("import mqnode\nprint('all done')")
     with pytest.raises(CheckFailed, match=r"(?s)the app ended; .*node.run.*all done"):
         desk.deploy(stocked.port)
-    assert "log_level hides" in desk.deploy(stocked.port, loop={"log_level": "warn"}).outcome
+    quiet = desk.deploy(stocked.port, timeout_s=1, loop={"log_level": "warn"})
+    assert "log_level hides" in quiet.outcome
     (stocked.flash / "boot.py").write_text("import gone")
     with pytest.raises(CheckFailed, match=r"(?s)own boot.py fails.*gone"):
         desk.deploy(stocked.port)

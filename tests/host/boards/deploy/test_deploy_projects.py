@@ -29,11 +29,9 @@ def test_a_plain_project_replaces_the_boards_own_which_is_saved(desk, tmp_path):
     own = {"boot.py": LOOP, "main.py": "print('old')", "config.json": "old"}
     write(board.flash, own | {"count": "7", "time.py": "from utime import sleep_ms"})
     write(desk.app, {"boot.py": "A = open('config.json').read()", "config.json": "new"})
-    write(desk.app, {"main.py": f"print('read', A)\n{LOOP}"})
+    write(desk.app, {"main.py": "print('read', A)"})
     board.reset()
-    outcome = desk.deploy(board.port, **NO_SETTINGS).outcome
-    assert outcome.startswith("the app runs")
-    assert "no mqnode to confirm" in outcome
+    desk.deploy(board.port, **NO_SETTINGS)
     board.log.wait_for("read new")
     [backup] = (tmp_path / "data").rglob("backups/*")
     assert tree(backup) == {name: text.encode() for name, text in own.items()}
@@ -47,13 +45,13 @@ def test_a_plain_project_replaces_the_boards_own_which_is_saved(desk, tmp_path):
         ("import machine\nmachine.deepsleep(10)", "slept and woke"),
         (
             f"import sys\ntry:\n 1 / 0\nexcept Exception as e:\n sys.print_exception(e)\n{LOOP}",
-            "Zero",
+            "^the app runs .*printed Zero.*no mqnode to confirm",
         ),
     ],
 )
 def test_it_says_what_it_saw_of_a_plain_app(desk, main, outcome):
     write(desk.app, {"main.py": main})
-    assert outcome in desk.deploy(desk.board().port, **NO_SETTINGS).outcome
+    assert re.search(outcome, desk.deploy(desk.board().port, **NO_SETTINGS).outcome)
 
 
 def test_a_node_that_crashes_at_start_gives_way_to_the_old_one(desk, stocked):
