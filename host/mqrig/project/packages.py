@@ -135,7 +135,7 @@ class _Resolver:
             place = f"{self._index}/package/py/{name}/{version or 'latest'}.json"
         else:
             place = name if name.endswith(".json") else f"{name.rstrip('/')}/package.json"
-        package = _describe(place, self._get(_expand(place, version)))
+        package = _describe(place, self._get(_expand(place, version)).read_bytes())
         for path, start in package.hashes:
             self._add_file(path, f"{self._index}/file/{start[:2]}/{start}", start)
         for path, url in package.urls:
@@ -150,9 +150,9 @@ class _Resolver:
             _inside_lib(path)
         except ValueError as error:
             raise RigError(f"{url}: {error}") from None
-        self._files[path] = _File(url=url, sha256=_keep(self._get(url, hash_start)))
+        self._files[path] = _File(url=url, sha256=self._get(url, hash_start).name)
 
-    def _get(self, url: str, hash_start: str = "") -> bytes:
+    def _get(self, url: str, hash_start: str = "") -> Path:
         self._downloads += 1
         if self._downloads > MAX_DOWNLOADS:
             raise UsageError(f"a package with over {MAX_DOWNLOADS} files is too much for a board")
@@ -182,27 +182,19 @@ def _describe(place: str, content: bytes) -> _Description:
 
 
 def _cached(file: _File) -> Path:
-    copy = _copy(file.sha256)
-    if not copy.exists() or hashlib.sha256(copy.read_bytes()).hexdigest() != file.sha256:
-        _keep(_download(file.url, file.sha256))
-    return copy
+    copy = cache_dir() / "mip" / file.sha256
+    is_whole = copy.exists() and hashlib.sha256(copy.read_bytes()).hexdigest() == file.sha256
+    return copy if is_whole else _download(file.url, file.sha256)
 
 
-def _copy(sha256: str) -> Path:
-    return cache_dir() / "mip" / sha256
-
-
-def _keep(content: bytes) -> str:
-    sha256 = hashlib.sha256(content).hexdigest()
-    write_bytes(_copy(sha256), content)
-    return sha256
-
-
-def _download(url: str, hash_start: str) -> bytes:
+def _download(url: str, hash_start: str) -> Path:
+    """Into the cache, where a file's name is its hash."""
     try:
-        return download(url, MAX_FILE_BYTES, hash_start)
+        content = download(url, MAX_FILE_BYTES, hash_start)
     except DownloadFailed as error:
         if error.status == 404:
             raise UsageError(f"there is no {url}; check the name and version in {LIST}") from None
         remedy = f"; to take what is there now, delete {LOCK}" if "sha256" in str(error) else ""
         raise RigError(f"{LIST}: {error}{remedy}") from None
+    write_bytes(copy := cache_dir() / "mip" / hashlib.sha256(content).hexdigest(), content)
+    return copy
