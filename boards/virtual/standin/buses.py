@@ -7,12 +7,14 @@ from standin.host import chip
 
 _POLL, _POLLIN, _POLLOUT = 3, 1, 4
 _UART_FIFO_BYTES = 128
+_ADDRESS_BITS = 11  # With a start and a stop.
 
 
 def _transfer(bits: int, rate_hz: int, method: str, *args: object, data: Any = None) -> Any:
+    """Where no part answers, an I2C transfer ends after the address."""
     started_us = clock.ticks_us()
     answer = parts.ask(method, *args, data=data)
-    waiting.hold(started_us, bits * 1_000_000 // rate_hz)
+    waiting.hold(started_us, (_ADDRESS_BITS if answer is None else bits) * 1_000_000 // rate_hz)
     return answer
 
 
@@ -39,7 +41,7 @@ class I2C:
         self._freq = int(freq) or self._freq
 
     def scan(self) -> "list[int]":
-        return _transfer(112 * 11, self._freq, "i2c_scan")  # type: ignore[no-any-return]
+        return _transfer(112 * _ADDRESS_BITS, self._freq, "i2c_scan")  # type: ignore[no-any-return]
 
     def writeto(self, address: int, data: Any, stop: bool = True) -> int:
         data = bytes(memoryview(data))
@@ -87,11 +89,7 @@ class I2C:
         self.readfrom_into(self._written[0] >> 1, buffer)
 
     def _move(self, size: int, method: str, *args: int, data: Any = None) -> Any:
-        """Nine bits for the address and for each byte, a start and a stop."""
-        started_us = clock.ticks_us()
-        answer = parts.ask(method, *args, data=data)
-        bits = 11 if answer is None else 11 + 9 * size
-        waiting.hold(started_us, bits * 1_000_000 // self._freq)
+        answer = _transfer(_ADDRESS_BITS + 9 * size, self._freq, method, *args, data=data)
         if answer is None:
             raise errors.error(errors.ENODEV)
         return answer

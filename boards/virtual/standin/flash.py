@@ -34,11 +34,10 @@ class Flash:
         self._root = root
         self._cwd = "/"
 
-    def mount(self, readonly: bool, mkfs: bool) -> None:
+    def mount(self, *_: bool) -> None:
         pass
 
-    def umount(self) -> None:
-        pass
+    umount = mount
 
     def getcwd(self) -> str:
         return self._cwd

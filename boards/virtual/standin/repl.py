@@ -17,6 +17,7 @@ _waiter = waiting.new_waiter()
 _waiter.register(_stdin, 1)
 _input: Any = open(0, "rb")  # noqa: SIM115
 _byte = bytearray(1)
+_write = sys.stdout.write
 
 
 def run(source: Any, name: str = "<stdin>", mode: str = "exec") -> str:
@@ -55,10 +56,6 @@ def serve() -> None:
             chip.raw_repl ^= 1
         except KeyboardInterrupt:
             pass  # One that was meant for code which has just ended.
-
-
-def _write(text: str) -> None:
-    sys.stdout.write(text)
 
 
 def _read() -> int:

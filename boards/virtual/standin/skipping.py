@@ -66,9 +66,8 @@ def start() -> None:
     clock.time_ns = lambda: wall_ns + _ticks_ms() * 1_000_000
     waiting.skip, preempt.thread_ended = _skip_wait, lambda: _note_thread(_NEVER_US)
     _plain._read_some, _plain.sendto = _read, _send_datagram
-    secure: Any = tls.Socket
-    for kind in (_plain, secure):
-        kind._write_some = _answered(kind._write_some)
+    for kind in (_plain, tls.Socket):
+        kind._write_some = _answered(kind._write_some)  # type: ignore[method-assign]
     _note_thread(0)
     _unix.sleep_ms(3 * waiting.THREAD_WAIT_MS)  # Until the other threads have come to wait here.
 
@@ -171,12 +170,22 @@ def _await_broker(stream: Any, fd: int, unread: "dict[int, int]") -> None:
     for first, body in stream.packets.written:
         if answer := _ANSWERS.get(first & 0xF6):  # Whether repeated or retained.
             owed[fd] += 2
-            _await_more(fd, unread[fd], owed[fd], bytes([answer]) * is_plain)
+            sign = _holds(bytes([answer]) * is_plain) if is_plain or first != 0x10 else _no_ticket
+            _await_more(fd, unread[fd], owed[fd], sign)
         topic = packets.text_at(body, 0) if first >> 4 == _PUBLISH else b""
         if topic and topic not in _silent and (back := packets.subscriber(topic)) in unread:
             owed[back] = owed.get(back, 0) + 4 + len(topic) + _LEAST_TLS_OVERHEAD * (not is_plain)
-            if not _await_more(back, unread[back], owed[back], topic * is_plain):
+            if not _await_more(back, unread[back], owed[back], _holds(topic * is_plain)):
                 _silent.add(topic)  # The broker's rules deny it.
+
+
+def _holds(text: bytes) -> Any:
+    return lambda came: text in came
+
+
+def _no_ticket(came: bytes) -> bool:
+    """TLS 1.3 sends session tickets before the CONNACK. Their records have over 127 bytes."""
+    return any(b"" < record < b"\x80" for record in came.split(b"\x17\3\3\0")[1:])
 
 
 def _send_datagram(stream: Any, data: Any, address: object) -> int:
@@ -194,7 +203,7 @@ def _peek(fd: int) -> int:
     return _recv(fd, _unread, len(_unread), _PEEK)  # type: ignore[no-any-return]
 
 
-def _await_more(fd: int, unread: int, more: int, text: bytes = b"", limit_ms: int = 5000) -> bool:
+def _await_more(fd: int, unread: int, more: int, sign: Any = bool, limit_ms: int = 5000) -> bool:
     """It takes none of the board's time. Returns False if it has waited in vain."""
     global _lead_us
     before_us, end_ms, came = _processor_us(), _unix.ticks_ms() + limit_ms, False
@@ -202,7 +211,7 @@ def _await_more(fd: int, unread: int, more: int, text: bytes = b"", limit_ms: in
     while not came and now_ms <= end_ms:
         now_ms = _unix.ticks_ms()  # Before the look, since this process too may be held up.
         chip.watchdog_fed_ms = (now_ms - fed_ago_ms) & layout.TICKS_MASK
-        is_there = (count := _peek(fd)) >= unread + more and text in bytes(_unread[unread:count])
+        is_there = (count := _peek(fd)) >= unread + more and sign(bytes(_unread[unread:count]))
         if not (came := is_there or count in (0, len(_unread))):  # Closed, or too far behind.
             _note_thread(0)
             _unix.sleep_us(20)
