@@ -67,7 +67,7 @@ class Postgres:
     def __enter__(self):
         (self._folder / "password").write_text(self.password)
         (self._folder / "password").chmod(0o644)
-        options = "-D data -U mqrig --pwfile password -A scram-sha-256 -E UTF8 --no-locale -N"
+        options = "-D data -U mqrig --pwfile password -A md5 -E UTF8 --no-locale -N"
         command = [self._programs / "initdb", *options.split()]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=120, **self._options)
         self.start()
@@ -83,21 +83,13 @@ class Postgres:
 
     def new_database(self, options=""):
         self._databases += 1
-        query(self.url(), f"CREATE DATABASE test{self._databases} {options}")
+        # Its default way writes every page to the log, at twice the cost.
+        query(self.url(), f"CREATE DATABASE test{self._databases} STRATEGY FILE_COPY {options}")
         return self.url(f"test{self._databases}")
 
     def start(self):
-        options = [
-            "-D",
-            "data",
-            "-h",
-            "127.0.0.1",
-            "-p",
-            str(self.port),
-            "-k",
-            "",
-            "-F",
-        ]  # No fsync.
+        options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        options += ["-c", "fsync=off", "-c", "autovacuum=off"]  # That would visit every database.
         log = self._folder / "log"
         with log.open("wb") as stream:
             command = [self._programs / "postgres", *options]
