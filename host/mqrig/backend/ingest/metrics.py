@@ -96,11 +96,8 @@ def _family(name: str) -> Metric:
 def _of_node(node: NodeState, restarts: int) -> Iterator[_Sample]:
     labels = {"device": node.id}
     if node.status:  # Of one that sends only readings, we cannot tell.
-        yield (
-            "node_up",
-            labels,
-            node.status in ALIVE and not node.overdue(time.monotonic(), GRACE_S),
-        )
+        is_up = node.status in ALIVE and not node.overdue(time.monotonic(), GRACE_S)
+        yield "node_up", labels, is_up
         yield "node_restarts_total", labels, restarts
     if node.reading_unix_s:
         yield "reading_age_seconds", labels, round(max(time.time() - node.reading_unix_s, 0), 3)

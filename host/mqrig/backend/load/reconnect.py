@@ -131,13 +131,14 @@ def _drain(fleet: SimulatedFleet, chain: Sequence[Consumer], earlier: int = 0) -
         passed_on = done() - earlier >= first.samples[-1].totals.done
         return still and passed_on and not any(each.backlog for each in recent)
 
-    if not wait_until(quiet, _STALL_S, fleet.idle, done):
-        raise RigError(_STOOD_STILL)
+    def await_quiet(samples: int) -> None:
+        if not wait_until(lambda: last.samples[samples:] and quiet(), _STALL_S, fleet.idle, done):
+            raise RigError(_STOOD_STILL)
+
+    await_quiet(0)
     if not catch_up(fleet, [last], _STALL_S):
         raise RigError(f"no reading got through to the store in {_STALL_S} s")
-    seen = len(last.samples)
-    if not wait_until(lambda: len(last.samples) > seen + 2 and quiet(), _STALL_S, fleet.idle, done):
-        raise RigError(_STOOD_STILL)
+    await_quiet(len(last.samples) + 2)
     return done() - first.samples[-1].totals.done
 
 
