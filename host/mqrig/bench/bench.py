@@ -50,18 +50,13 @@ _WAITS = (
 )
 
 
-def follows_settings(settings: Settings, port: str | None) -> bool:
-    """Whether a broker that the settings name on this machine can serve a test run."""
-    return port is None and not settings.broker.rules.devices_only
-
-
 class Bench:
     """Entering it opens board and broker, `start` runs an app, and leaving puts all back.
 
     `broker` is what `--broker` takes. On an outside broker the node gets an id and a prefix that
     nobody else has, unless `node_id` or `prefix` names them. With `proxy`, the board's traffic
-    goes through `self.proxy`; the host's never does. Without `spare_tls`, a private broker has
-    TLS only if this app with these settings may use it.
+    goes through `self.proxy`, and with None it does where it can; the host's never does. Without
+    `spare_tls`, a private broker has TLS only if this app with these settings may use it.
     """
 
     board: Board
@@ -76,16 +71,19 @@ class Bench:
         port: str | None = None,
         broker: BrokerAddress | str | None = None,
         app: Path | None = None,
-        proxy: bool = False,
+        proxy: bool | None = False,
         spare_tls: bool = True,
         node_id: str | None = None,
         prefix: str | None = None,
     ) -> None:
         settings = settings or Settings()
         self._port = port
-        self._wants_proxy = proxy
         self._spare_tls = spare_tls
-        self._choice = choose_for_board(broker, settings, follows_settings(settings, port))
+        may_follow = port is None and not settings.broker.rules.devices_only
+        self._choice = choice = choose_for_board(broker, settings, may_follow)
+        # An outside broker's certificate does not name the proxy, nor may we open it to the LAN.
+        can_proxy = isinstance(choice, str) or not (port or choice.tls)
+        self._wants_proxy = can_proxy if proxy is None else proxy
         self._made_up_id = node_id is None
         token = secrets.token_hex(4)
         own = settings if isinstance(self._choice, str) else Settings(prefix=f"mqrig/{token}")

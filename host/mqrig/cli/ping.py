@@ -16,7 +16,8 @@ from mqrig.cli.target import BrokerOptions, FleetOptions
 from mqrig.errors import UsageError
 from mqrig.mqtt.address import BrokerAddress
 from mqrig.node.topics import Topics
-from mqrig.util.stats import Summary
+from mqrig.report.wording import milliseconds
+from mqrig.util.stats import FIGURES, Summary
 from mqrig.util.text import printable
 
 
@@ -109,7 +110,7 @@ def _show_hop(report: HopReport) -> None:
 def _empty_table(title: str) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column(f"{title}, ms", min_width=29)
-    for heading in ("n", "min", "p50", "p95", "p99", "max", "lost"):
+    for heading in ("n", *FIGURES, "lost"):
         table.add_column(heading, justify="right", no_wrap=True)
     return table
 
@@ -131,6 +132,5 @@ def _table(version: Version) -> Table:
 
 
 def _cells(summary: Summary) -> list[str]:
-    figures = (summary.min, summary.p50, summary.p95, summary.p99, summary.max)
-    shown = ["-" if each is None else f"{each:.{2 if each < 100 else 0}f}" for each in figures]
+    shown = (milliseconds(getattr(summary, name)) for name in FIGURES)
     return [str(summary.n), *shown, str(summary.lost)]

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, cast
 
 import pytest
 
-from mqrig.bench.bench import Bench, follows_settings
+from mqrig.bench.bench import Bench
 from mqrig.bench.isolation import of_device
 from mqrig.boards import open_board
-from mqrig.brokers.choice import choose_broker
 from mqrig.errors import UsageError
 from mqrig.mqtt.client import Client
 from mqrig.mqtt.retained import read_retained
@@ -23,19 +22,11 @@ if TYPE_CHECKING:
 
 
 def make_bench(options: Options, shared: Settings) -> Bench:
-    virtual = options.port is None
-    if not virtual and options.workers > 1:
+    if options.port and options.workers > 1:
         raise UsageError("one board cannot serve several workers; leave out -n")
-    settings = of_device(shared, None)
-    choice = choose_broker(options.broker, settings, follows_settings(settings, options.port))
+    settings, app, prefix = of_device(shared, None), options.app, options.prefix
     return Bench(
-        settings,
-        port=options.port,
-        broker=options.broker,
-        app=options.app,
-        prefix=options.prefix,
-        # An outside broker's certificate does not name the proxy, nor may we open it to the LAN.
-        proxy=isinstance(choice, str) or (virtual and not choice.tls),
+        settings, port=options.port, broker=options.broker, app=app, prefix=prefix, proxy=None
     )
 
 
