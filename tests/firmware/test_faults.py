@@ -106,7 +106,6 @@ def silent_time_server(field):
 
 FAULTS = [
     refused,
-    no_connack,
     close_before_connack,
     silence,
     silence_to_board,
@@ -120,7 +119,7 @@ FAULTS = [
 ]
 
 
-@pytest.fixture(params=["mqtt", "mqtts"])
+@pytest.fixture
 def field(request, tmp_path):
     with (
         Mosquitto(schemes=["mqtts"], names=["broker.test"]) as broker,
@@ -143,7 +142,12 @@ def first_copies(field):
     return readings
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
+# Without TLS, the wait for a CONNACK is among the checks in simulated time.
+@pytest.mark.parametrize(
+    ("field", "fault"),
+    [*itertools.product(["mqtt", "mqtts"], FAULTS), ("mqtts", no_connack)],
+    indirect=["field"],
+)
 def test_fault(field, fault):
     window = 1000 if fault is broker_stops_reading else 16
     broker = {"max_inflight": window, "keepalive_s": 2}
@@ -157,6 +161,7 @@ def test_fault(field, fault):
     assert max(pauses) < LONGEST_PAUSE_MS
 
 
+@pytest.mark.parametrize("field", ["mqtt", "mqtts"], indirect=True)
 def test_power_cut_loses_only_the_unflushed_batch(field):
     field.start(
         APP.replace("node.run()", "node.every(25)(lambda: print(node.backlog))\nnode.run()")

@@ -34,20 +34,6 @@ def hang_up_when(field, condition):
     field.proxy.upstream = dataclasses.replace(field.broker.address, port=gate.server_address[1])
 
 
-def test_a_link_that_often_dies_at_large_packets_costs_no_reading(field):
-    # Enough failures running to blame the size, were it not that this size also gets through.
-    dies = iter([True, False, True, True, True, True])
-    hang_up_when(field, lambda data: len(data) > 1000 and next(dies, False))
-    app = """
-        for number in range(6):
-            node.telemetry("x" * 1100)
-        node.run()
-    """
-    field.start(app, broker={"retry_max_ms": 50, "max_inflight": 1}, time={"server": ""})
-    field.until(lambda: {r["seq"] for r in field.json("telemetry")} == set(range(6)))
-    assert "dropped" not in field.log.text()
-
-
 @pytest.mark.parametrize(
     "forbidden",
     [

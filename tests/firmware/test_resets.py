@@ -18,8 +18,7 @@ def test_a_frozen_loop_is_reset_and_info_says_why(field):
     app = """
         @node.command("freeze")
         def freeze(payload):
-            while True:
-                pass
+            time.sleep(3600)
 
         node.run()
     """

@@ -110,7 +110,8 @@ def test_a_wrong_password_is_named_and_never_logged(tmp_path):
 
 def test_a_wrong_wifi_password_is_named(field):
     field.board.set_wifi(True, wrong_password=True)
-    field.start().log.wait_for("wifi failed: .*wrong password")
+    field.start(wifi={"ssid": "home", "txpower_dbm": 15})  # So it tries no other power.
+    field.log.wait_for("wifi failed: .*wrong password")
 
 
 def test_a_message_larger_than_the_heap_costs_nothing(field):

@@ -39,7 +39,7 @@ def run_checks(micropython, module, folder, linked=None, only=None):
     unfit = SOURCE_ONLY if linked else SHIPPED_ONLY
     wanted = [only] if only else [each for each in written if each != unfit]
     build = linked or f"{UNIT}:{paths.FIRMWARE}"
-    heap = "400k" if module == "check_shortage" else "8M"  # That one fills it, again and again.
+    heap = "320k" if module == "check_shortage" else "8M"  # That one fills it, again and again.
     done = subprocess.run(
         [*micropython, "-X", f"heapsize={heap}", "-c", "import runner", module, *wanted],
         env={"MICROPYPATH": f"{build}:{programs.umqtt()}:.frozen"},

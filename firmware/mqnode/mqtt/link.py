@@ -58,20 +58,9 @@ class Link:
     def come_online(self, away_us: int) -> bool:
         """As far as it goes without waiting. Raises what ends the attempt, for `fail`."""
         self.context.gaps.read(True)
-        phase, overdue = self.phase, ticks_diff(ticks_ms(), self._deadline) >= 0
-        if phase == "closed" or (phase == "waiting" and not overdue):
-            return False
-        if self._advance(away_us):
-            return True
-        # Outside the dialer's generator, since a handler that stops the node comes back in here.
-        if self.session and self.phase in ("mqtt", "subscribe"):
-            self.session.flush()
-            self.session.receive(away_us)
-            if self.session and self._dialer and self._advance(away_us * (phase == self.phase)):
-                return True
-        if overdue and phase == self.phase:
-            raise LinkError("no answer in time")
-        return False
+        overdue = ticks_diff(ticks_ms(), self._deadline) >= 0
+        is_idle = self.phase == "closed" or (self.phase == "waiting" and not overdue)
+        return not is_idle and self._dial(away_us, overdue)
 
     def fail(self, error: Exception) -> None:
         """Close the link, say why, and set the time of the next attempt."""
@@ -101,18 +90,30 @@ class Link:
             if self._sender.lost(suspect_message):  # Progress, so a stop or sleep tries once more.
                 self.failures -= 1
 
-    def _advance(self, away_us: int) -> bool:
-        if self.phase == "waiting" and self.context.settings["broker"]["tls"]:
+    def _dial(self, away_us: int, overdue: bool) -> bool:
+        phase = self.phase
+        if phase == "waiting":
             hold("connect", self)
-            release()  # Dialing is when the heap is fullest, and TLS leaves it no room to grow.
-        if not self._dialer:
-            hold("connect", self)
+            if self.context.settings["broker"]["tls"]:
+                release()  # Dialing is when the heap is fullest, and TLS leaves it no room to grow.
             from mqnode.mqtt.connect import Dialer
 
-            self._dialer = Dialer(self)
+            self._dialer = self._dialer or Dialer(self)
+            self._dialer.begin(self._sender)
+        if self._advance(away_us):
+            return True
+        # Outside the dialer's generator, since a handler that stops the node comes back in here.
+        if self.session and self.phase in ("mqtt", "subscribe"):
+            self.session.flush()
+            self.session.receive(away_us)
+            if self.session and self._dialer and self._advance(away_us * (phase == self.phase)):
+                return True
+        if overdue and phase == self.phase:
+            raise LinkError("no answer in time")
+        return False
+
+    def _advance(self, away_us: int) -> bool:
         dialer = self._dialer
-        if self.phase == "waiting":
-            dialer.begin(self._sender)
         try:
             dialer.advance(away_us)
         finally:

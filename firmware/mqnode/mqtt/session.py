@@ -3,7 +3,7 @@
 from time import ticks_add, ticks_diff, ticks_ms, ticks_us
 
 from mqnode.base import Any, Message, Settings, chip, const, log
-from mqnode.base.message import PAYLOAD, QOS, TOPIC
+from mqnode.base.message import QOS
 from mqnode.mqtt.codec import Codec
 from mqnode.mqtt.framer import CONNACK, PINGRESP, PUBACK, PUBLISH, SUBACK, Framer, LinkError
 from mqnode.net.transport import Transport
@@ -149,10 +149,10 @@ class Session:
         if self.accepted == (kind == CONNACK):
             raise LinkError("the broker sent a packet out of turn")
         if kind & 0xF0 == PUBLISH:
-            message = self.codec.decode(packet)
+            topic, payload = self.codec.decode(packet)
             if kind & 2:  # The packet id stands before the payload.
-                self.received_id = _id_at(packet, -len(message[PAYLOAD]) - 2)
-            self._router.deliver(message[TOPIC], message[PAYLOAD], kind)
+                self.received_id = packet[-len(payload) - 2] << 8 | packet[-len(payload) - 1]
+            self._router.deliver(topic, payload, kind)
         elif kind == PUBACK:
             self._writes = 0
             self._acked(self.inflight.pop(packet[2] << 8 | packet[3], None))
@@ -163,7 +163,7 @@ class Session:
         if kind == PINGRESP:
             self.pinged = False
         elif kind == SUBACK:
-            text = self.subscribing.pop(_id_at(packet, 2), None)
+            text = self.subscribing.pop(packet[2] << 8 | packet[3], None)
             if text and packet[4] > 2:
                 log.warn("the broker refused the subscription to %s; check its rules" % text)
                 self.subscribe(self._router.refused(text))
@@ -177,7 +177,3 @@ class Session:
                 self.codec.append(b"\x40" + packet[1:])
             if log.due("oversize"):
                 log.warn("skipped a message that is larger than max_message_bytes")
-
-
-def _id_at(packet: bytes, at: int) -> int:
-    return packet[at] << 8 | packet[at + 1]

@@ -132,8 +132,9 @@ class Sender:
             self.waiting = True
             return
         self.busy = True
+        is_store = outbox is self.stores[-1] or outbox is self.publishes  # Quicker than `in`.
         try:
-            if self.waiting or not (self._clear and outbox in self.stores and self._take(outbox)):
+            if self.waiting or not (self._clear and is_store and self._take(outbox)):
                 self._fill()
             elif self.session is not None and not self.session.flush():
                 self.waiting = True

@@ -21,11 +21,8 @@ class Services:
             has_passed = getattr(sys.modules.get("mqtrial"), "record", None) == {}
             node.loop.sender.reporter.inform(facts, "update" * has_passed)
             router.serve("update/in", self._update)
-        if settings["outbox"]["max_bytes"]:
-            was_greeted = store.listing(settings["data_dir"] + "/kept") is not None
-        else:
-            was_greeted = store.recall("receipts") is not None
-        if was_greeted:
+        has_kept = store.listing(settings["data_dir"] + "/kept") is not None
+        if has_kept or store.recall("receipts") is not None:  # An ingest greeted an earlier boot.
             self._receipt("", b"", 0)
 
     def _probe(self, name: str, payload: bytes, qos: int) -> None:

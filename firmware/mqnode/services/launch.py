@@ -25,14 +25,12 @@ def launch(run_app: Callable[[], None]) -> None:
         _run(run_app, nodes)
         for node in nodes:
             node.stop()
-    except (KeyboardInterrupt, SystemExit) as ending:
-        for node in nodes:
-            node.stop(connect=False)
-        if isinstance(ending, SystemExit):  # This is how `machine.soft_reset` works.
-            raise
-    finally:
+    except KeyboardInterrupt:
+        pass
+    finally:  # Also at a SystemExit, which is how `machine.soft_reset` works.
         observe(adopt, False)
         for node in nodes:
+            node.stop(connect=False)
             node.loop.watchdog.relax()
 
 

@@ -34,11 +34,12 @@ _PAGES = {
         Router.forget_app Router.listen Router.serve Router.look_at Topics.__init__ Wifi.__init__
         Watchdog.__init__ Services.__init__""",
     "_connect": """connect.* join.*
-        Link._advance Session.__init__ Codec.__init__ Framer.__init__ Transport.__init__
+        Link._dial Link._advance Session.__init__ Codec.__init__ Framer.__init__ Transport.__init__
         Transport.set_nodelay Transport.start_tls Wifi.open Wifi.is_joined Wifi.set_power_save
         Reporter.connected Router.connected Sync.hurry Session.subscribe
         Codec.subscribe Router.filters Wifi.leave Outbox.doubt Schedule.pending""",
-    "_resume": "resume.*",  # Apart, since its object outlasts the connect and keeps its page.
+    # Apart, since its object outlasts the connect and keeps its page.
+    "_resume": "resume.* Session.hand_to",
     "_setup": """Link.subscribe Node.subscribe Router.subscribe Node.every Node.command
         Router.command Gaps.record Loop.use_asyncio Node.on_connect Node.on_stop
         keep_from is_verbose remember_for_app Node.load Node.save Node.recall Node.remember

@@ -14,6 +14,7 @@ from mqnode.timing.sync import Sync
 NOW_MS = 1_798_761_600_123
 DAY_MS = 86_400_000
 SERVER = {"server": "127.0.0.1"}
+WITH_SERVER = fakes.settings(time=SERVER)
 NONCE = b"12345678"
 
 
@@ -28,8 +29,8 @@ def resolve(stamp):
 
 
 def new_sync():
-    clock = new_clock(time=SERVER)
-    return clock, Sync(clock, fakes.settings(time=SERVER)["time"])
+    clock = Clock(WITH_SERVER, "%016x" % random.getrandbits(30))
+    return clock, Sync(clock, WITH_SERVER["time"])
 
 
 def rtc_ms():

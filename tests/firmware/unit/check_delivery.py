@@ -248,7 +248,7 @@ def test_a_refused_message_is_parked_while_the_rest_flow_and_arrives_once_it_is_
             node.telemetry(1)
             broker.run(25, lambda: "parked" in fakes.warnings())
             assert "parked" in fakes.warnings()
-            broker.run(600, step_ms=50)
+            broker.run(600, step_ms=100)
             assert set(broker.readings()) == {0, 1}
             assert node.online
             assert broker.connections < 20
@@ -296,6 +296,31 @@ def test_a_forbidden_topic_that_an_app_keeps_using_does_not_keep_it_offline():
     broker.boot(machine.PWRON_RESET)
     broker.run(30)
     assert {int(payload) for payload in broker.on("secret")} == set(range(1, count + 1))
+
+
+def test_a_link_that_often_dies_at_large_packets_costs_no_reading():
+    # Enough failures running to blame the size, were it not that this size also gets through.
+    dies = [True, False, True, True, True, True]
+
+    def rule(_, payload):
+        return "hang up" if len(payload) > 1000 and dies and dies.pop(0) else "take"
+
+    broker = Broker(rule, broker={"retry_max_ms": 50, "max_inflight": 1})
+    for number in range(6):
+        broker.node.telemetry([number, "x" * 1100])
+    broker.run(30, step_ms=50)
+    assert {each[0] for each in broker.readings()} == set(range(6))
+    assert (dies, broker.node.loop.sender.dropped()) == ([], 0)
+
+
+def test_a_broker_that_withholds_its_connack_is_dialed_again():
+    broker = Broker()
+    broker.packet = lambda *_: None
+    broker.node.telemetry(0)
+    assert 10 <= broker.run(20, lambda: "mqtt failed: no answer" in fakes.warnings(), 100) < 11
+    del broker.packet
+    broker.run(2)
+    assert (broker.readings(), broker.connections) == ([0], 2)
 
 
 def test_a_broker_that_hangs_up_at_everything_gets_nothing_parked():

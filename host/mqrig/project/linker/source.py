@@ -1,6 +1,7 @@
 """A package's modules without what only people and type checkers read, and which are merged."""
 
 import ast
+import functools
 import graphlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -128,6 +129,7 @@ def bound_name(alias: ast.alias) -> str:
     return alias.asname or alias.name.partition(".")[0]
 
 
+@functools.cache
 def bindings(scope: ast.AST) -> list[str]:
     """The names that a module, class, function or comprehension binds for itself, in order."""
     names: list[str] = []
