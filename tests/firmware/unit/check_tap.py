@@ -7,6 +7,7 @@ import sys
 
 class Network:
     STA_IF = 0
+    WLAN = object
 
 
 class Sockets:
