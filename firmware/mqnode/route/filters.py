@@ -57,9 +57,14 @@ class Filters:
         self._plan(self._refused | {text})
         return {each: qos for each, qos in self._asked.items() if each not in before}
 
-    def matching(self, topic: str) -> list[str]:
+    def handlers(self, topic: str, by_filter: dict[str, list[Any]]) -> list[Any]:
+        """Those of all filters that match, with each function once."""
         levels = topic.split("/")
-        return [topic] + [text for text, wanted in self._wild if cover(wanted, levels)]
+        found: list[Any] = []
+        for text in [topic] + [text for text, wanted in self._wild if cover(wanted, levels)]:
+            known = [each.function for each in found]
+            found += [each for each in by_filter.get(text, ()) if each.function not in known]
+        return found
 
     def yet_to_get(self, topic: str, payload: bytes, handlers: list[Any]) -> list[Any]:
         """Each subscription makes the broker send what is retained again, under all it covers."""

@@ -117,11 +117,7 @@ class Router:
         if len(self._routes) == KEPT_TOPICS:
             self._routes.clear()
         text = topic.decode()
-        handlers: list[Handler] = []
-        for topic_filter in self._filters.matching(text) if self._filters else ():
-            known = [each.function for each in handlers]
-            found = self.subscriptions.get(topic_filter, ())
-            handlers += [each for each in found if each.function not in known]
+        handlers = self._filters.handlers(text, self.subscriptions) if self._filters else []
         name = "set/_receipt" if text == self.notice else self.topics.name_of(topic)
         self._routes[topic] = route = text, name, handlers
         return route
@@ -147,12 +143,15 @@ class Router:
 
     def _command(self, name: str, payload: bytes, retained: int, subscribed: bool) -> None:
         if name not in self.commands:
-            keeper = self.commands.get("#")  # After a crash. No topic has that name.
-            is_kept = keeper and not retained and keeper.function(name, payload)
-            if not (subscribed or is_kept) and log.due("unknown command"):
-                log.warn("ignored the unknown%s command %s" % (" retained" * retained, name))
+            self._take_unknown(name, payload, retained, subscribed)
         elif (payload and not retained) or not self._is_leftover(name, retained):
             self._run(name, payload, None)
+
+    def _take_unknown(self, name: str, payload: bytes, retained: int, subscribed: bool) -> None:
+        keeper = self.commands.get("#")  # After a crash. No topic has that name.
+        is_kept = keeper and not retained and keeper.function(name, payload)
+        if not (subscribed or is_kept) and log.due("unknown command"):
+            log.warn("ignored the unknown%s command %s" % (" retained" * retained, name))
 
     def _is_leftover(self, name: str, retained: int) -> bool:
         """A retained command, or the empty message that deletes it, also after a sleep."""

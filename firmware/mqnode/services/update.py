@@ -12,7 +12,6 @@ twice, since it is made from a count that flash has moved past before a request 
 
 import json
 import sys
-from binascii import unhexlify
 
 import machine
 
@@ -33,8 +32,8 @@ class Updater(Files):
         self._loop = loop = node.loop
         self._topic, self._ended = node.topic("update/out").encode(), ended
         key = store.load(sys.modules["mqstart"].settings_folder + "node.json")["update_key"]
-        self._seal = Seal(unhexlify(key))
-        self._mac = unhexlify(node.settings["mac"])
+        self._seal = Seal(bytes.fromhex(key))
+        self._mac = bytes.fromhex(node.settings["mac"])
         self._path = node.settings["data_dir"] + "/nonces.json"
         self._round, self._requests, self._is_noted = store.load(self._path, int) or 0, 0, False
         self._nonce = self._seal.unguessable(b"%d" % self._round)

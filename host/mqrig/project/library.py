@@ -52,7 +52,7 @@ _PAGES = {
         Services._verbose Gaps.open Readings.keep_for Reporter.replay_log""",
     "_trouble": """Link._back_off Link._is_evicted Router.refused Sender._paced
         Sender._guarded Reporter._miss_status Session.forget_inflight Router.bar Router._drop
-        Router._is_leftover Router.take_waiting""",
+        Router._is_leftover Router._take_unknown Router.take_waiting""",
     "_flash": """disk.* records.*
         Journal.read Journal.discard Journal.open Journal.flush Journal.flash_bytes
         Outbox.flush Outbox._open Outbox._read Outbox._lose
