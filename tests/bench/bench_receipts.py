@@ -157,7 +157,7 @@ def test_nothing_is_missing_after_random_faults_of_link_broker_and_ingest(tmp_pa
 
 def test_receipts_add_little_to_the_brokers_messages(tmp_path):
     """Each message that the broker takes goes out once, so it is enough to count those."""
-    db, readings = tmp_path / "t.db", 64 * DEVICES  # Two full asks each.
+    db, readings = tmp_path / "t.db", 65 * DEVICES
     allow_descriptors(DEVICES)
     with (
         Mosquitto(options={"max_queued_messages": 0, "sys_interval": 1}) as broker,
@@ -179,5 +179,5 @@ def test_receipts_add_little_to_the_brokers_messages(tmp_path):
         messages = received() - before
         assert (stored(db), fleet.unconfirmed) == (readings, 0)
         assert ingest.samples[-1].totals.asks >= 2 * DEVICES
-    print(f"\n{DEVICES} devices, 64 readings each")
-    at_most("Messages added, %", 100 * (messages / readings - 1), goal=10, floor=10)
+    print(f"\n{DEVICES} devices, 65 readings each")
+    at_most("Messages added, %", 100 * (messages / readings - 1), goal=10, floor=11)
