@@ -4,6 +4,8 @@ import ast
 import graphlib
 from pathlib import Path
 
+import pytest
+
 import mqrig
 
 PACKAGE = Path(mqrig.__file__).parent
@@ -92,27 +94,29 @@ def printers(modules):
     ]
 
 
-MODULES = read(PACKAGE)
+@pytest.fixture(scope="module")
+def modules():
+    return read(PACKAGE)
 
 
-def test_every_part_has_a_layer():
-    assert set(map(part, MODULES)) == set(ORDER)
+def test_every_part_has_a_layer(modules):
+    assert set(map(part, modules)) == set(ORDER)
 
 
-def test_imports_point_down():
-    assert upward_imports(MODULES) == []
+def test_imports_point_down(modules):
+    assert upward_imports(modules) == []
 
 
-def test_no_modules_import_each_other_in_a_circle():
-    assert circle(MODULES) == []
+def test_no_modules_import_each_other_in_a_circle(modules):
+    assert circle(modules) == []
 
 
 def test_few_modules_lie_loose():
     assert len(list(PACKAGE.glob("*.py"))) <= MAX_LOOSE_MODULES
 
 
-def test_only_the_top_layer_prints_or_renders():
-    assert printers(MODULES) == []
+def test_only_the_top_layer_prints_or_renders(modules):
+    assert printers(modules) == []
 
 
 def test_the_tests_mirror_the_layout():

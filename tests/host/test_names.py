@@ -34,7 +34,7 @@ def is_private(name):
 def foreign_private_names(source):
     """In a module that uses such a library: all but those that it gives to things of its own."""
     tree, found, own = ast.parse(source), set(), set()
-    if not any(library in ast.unparse(tree) for library in LIBRARIES):
+    if not any(library in source and library in ast.unparse(tree) for library in LIBRARIES):
         return []
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module.startswith(LIBRARIES):

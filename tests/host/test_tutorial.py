@@ -19,7 +19,7 @@ from support.commands import mqrig  # noqa: F401
 ROOT = Path(__file__).parents[2]
 # The same commands, without their waits.
 QUICKER = {
-    "measure": "--samples 5 --connects 1",
+    "measure": "--samples 5 --connects 1 --skip 60",
     "watch": "--listen-s 0",
     "update": "--trial 0",
 }

@@ -24,9 +24,6 @@ from mqrig.errors import RigError
 from mqrig.util import debian, paths, programs
 
 CHECKOUT = paths.FIRMWARE.parent
-needs_apt = pytest.mark.skipif(
-    not (debian.available() and shutil.which("gpg")), reason="needs Debian's apt, and gpg"
-)
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +69,8 @@ def sign(release, keyring):
 @pytest.fixture
 def mirror(tmp_path, served, monkeypatch):
     """A signed archive with one package, `hello`, as the machine's only apt source."""
+    if not (debian.available() and shutil.which("gpg")):
+        pytest.skip("needs Debian's apt, and gpg")
     root, url = served
     control = "Package: hello\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: x\n"
     put(tmp_path / "hello/DEBIAN/control", control).parent.chmod(0o755)
@@ -96,14 +95,12 @@ def mirror(tmp_path, served, monkeypatch):
         yield root
 
 
-@needs_apt
 def test_packages_come_from_the_newer_suite_of_the_machines_mirror(mirror, cache):
     debian.unpack(["hello"], "armhf", cache / "hello")
     assert (cache / "hello/usr/share/hello").read_text() == "hi"
     assert [entry.name for entry in cache.iterdir()] == ["hello"]
 
 
-@needs_apt
 @pytest.mark.parametrize(
     ("name", "old", "new"),
     [("hello.deb", b"debian-binary", b"debian-BINARY"), ("dists/trixie/InRelease", b"Thu", b"Fri")],
