@@ -13,7 +13,7 @@ from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 
 from mqrig.brokers.mosquitto import Mosquitto
-from mqrig.errors import RigError
+from mqrig.errors import RigError, UsageError
 from mqrig.fleet.retained import change, listing
 from mqrig.fleet.retained.backup import save
 from mqrig.fleet.retained.listing import Listing, list_retained
@@ -349,6 +349,14 @@ def test_mqtt_5_properties_come_back(retained, mosquitto, site):
     found = subscribe.simple(f"{site}/a", protocol=paho.MQTTv5, **where).properties.json()
     assert 500 < found["MessageExpiryInterval"] <= 600
     assert found | {"MessageExpiryInterval": 600} == sent.json()
+
+
+def test_nothing_is_cleared_if_its_backup_could_not_be_restored(mosquitto, site, tmp_path):
+    retain(mosquitto.address, old := {f"{site}/lamp": b"on"})
+    listed = Listing(f"{site}/#", old | {f"{site}/door\n": b"shut"})  # Some brokers take that.
+    with pytest.raises(UsageError, match=r"/door\\n could not be restored"):
+        change.clear(mosquitto.address, listed, tmp_path / "b.json", None)
+    assert stored(mosquitto.address, f"{site}/#") == old
 
 
 def test_a_backup_of_format_1_is_restored(retained, mosquitto, site):

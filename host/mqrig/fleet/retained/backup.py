@@ -16,6 +16,7 @@ from mqrig.mqtt.address import BrokerAddress
 from mqrig.mqtt.filters import check_filter, has_wildcard
 from mqrig.util import paths
 from mqrig.util.files import read_bytes, write_text
+from mqrig.util.text import excerpt
 
 FORMAT = 2
 MAX_FILE_BYTES = 512 * 1024 * 1024
@@ -54,6 +55,10 @@ def save(path: Path, address: BrokerAddress, listing: Listing) -> None:
     """On the disk, whole, and for its owner's eyes only, when this returns."""
     messages = []
     for topic, payload in listing.stored.items():
+        try:
+            _topic(topic)
+        except (ValueError, UsageError) as error:
+            raise UsageError(f"{excerpt(topic, 200)} could not be restored: {error}") from None
         messages.append({"topic": topic, "payload_base64": base64.b64encode(payload).decode()})
         if packed := listing.properties.get(topic):
             messages[-1]["properties_base64"] = base64.b64encode(packed).decode()
