@@ -40,8 +40,8 @@ class Chronicle:
         """Readings that the view has yet to see. None unless values are followed."""
         self._largest_bytes = 0
         self._health: dict[str, tuple[int, list[float | None]]] = {}
-        self._sent: dict[str, dict[str, tuple[float, float]]] = {}
-        """By node and value, when it was last taken, and when it must have come again."""
+        self._sent: dict[str, dict[str, tuple[float, float, float]]] = {}
+        """By node and value: when it was last taken, its last interval, and when it is overdue."""
 
     def follow_values(self, store: Store) -> None:
         """Stored nodes are expected back, even if the broker has lost what it retained of them."""
@@ -92,9 +92,11 @@ class Chronicle:
         sent, before_s = self._sent.setdefault(node.id, {}), node.reading_unix_s or 0
         for name in names if taken_s >= before_s else ():
             if name in sent or len(sent) < MAX_VALUES:
-                last_s, _ = sent.get(name, (taken_s, 0))
-                sent[name] = taken_s, taken_s + max(2.5 * (taken_s - last_s), _LEAST_ABSENCE_S)
-        return {name: None for name, (_, due_s) in sent.items() if before_s <= due_s < taken_s}
+                last_s, interval_s, _ = sent.get(name, (taken_s, 0, 0))
+                pace_s = max(taken_s - last_s, interval_s)  # A boot or a repeat cuts one short.
+                due_s = taken_s + max(2.5 * pace_s, _LEAST_ABSENCE_S)
+                sent[name] = taken_s, taken_s - last_s, due_s
+        return {name: None for name, (_, _, due_s) in sent.items() if before_s <= due_s < taken_s}
 
     def _take(self, device: str, name: str, report: Delivery, batch: Batch) -> None:
         if not (node := self.view.node(device) if report.payload else self.view.nodes.get(device)):

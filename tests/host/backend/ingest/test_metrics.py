@@ -100,6 +100,15 @@ def test_a_value_that_stops_has_no_figure_but_a_slow_one_keeps_it(plan, say):
     assert (figures[90], figures[95]) == ({"fast"}, {"air", "fast"})
 
 
+@pytest.mark.parametrize("again", [120, 125], ids=["repeated", "sent at a boot"])
+def test_an_hourly_value_that_comes_once_too_soon_keeps_its_figure(plan, say, again):
+    start_ms = now_ms() - 400 * 60_000
+    with scraping(plan, say) as scrape:
+        for minute, name in [(60, "slow"), (120, "slow"), (again, "slow"), (170, "fast")]:
+            say("shed/telemetry", reading(minute, ts=start_ms + 60_000 * minute, data={name: 4}))
+            assert scrape()["reading", "shed", "slow"] == 4
+
+
 def test_a_node_that_never_sends_a_reading_has_an_age_unless_it_has_states(plan, say):
     with scraping(plan, say) as scrape:
         for node, status in {"mute": "online", "relay": "online", "dead": "offline"}.items():
