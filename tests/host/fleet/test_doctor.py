@@ -103,8 +103,7 @@ def test_where_only_a_login_shows_it_a_command_says_so_and_stops(mqrig, tmp_path
         assert server.log().count("New client connected") == 2
 
 
-def test_a_login_that_no_node_has_is_used_there(mqrig, tmp_path, monkeypatch):
-    monkeypatch.setattr(broker, "DELIVERY_TIMEOUT_S", 0.3)  # For the steps after the login.
+def test_a_login_that_no_node_has_is_used_there(mqrig, tmp_path):
     with Mosquitto(listener_options=NAMES_BY_LOGIN) as server:
         own = '[devices.a.broker]\nusername = "a"'
         (tmp_path / "node.toml").write_text(
