@@ -66,9 +66,9 @@ class Claims:
 
     def defer(self) -> None:
         """To an earlier database that we know nothing of, as if it had served for some hours."""
-        self._store.note(self._deferral, True)
         self._defers, self.seems_first = True, False
         self._tell(_UNKNOWN)
+        self._store.note(self._deferral, True)  # Last, since the store may be busy.
 
     def renewed(self) -> bytes:
         """The notice to post. A new claim counts only once it is heard, along with any older."""
@@ -89,8 +89,8 @@ class Claims:
         self._count_service()
         if claims := _matching(self._known, self._filter):
             self._contest(claims, _matching(heard, self._filter))
+        self.seems_first &= notice == self._posted and self._served_s < DEFER_S
         self._store.note(self._note, (self._known, self._served_s))
-        self.seems_first &= notice == self._posted
         return heard != self._known
 
     def _count_service(self) -> None:

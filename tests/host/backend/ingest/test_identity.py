@@ -162,6 +162,17 @@ def test_a_first_database_does_not_take_its_own_loss_for_anothers_reading(plan, 
     assert mends(plan, node, age_ms=0)
 
 
+def test_a_first_database_that_has_served_long_suspects_no_earlier_one(plan, node, caplog):
+    with open_store(plan.db) as store:
+        store.note("served_before_s", DEFER_S)
+    with ingesting(plan):
+        node.take(numbered(1))
+        assert node.missing(["9f3c", 0, 1]) == [0]
+        node.take(numbered(0, ts=now_ms() - 60_000), level="resend")
+        assert node.missing(["9f3c", 0, 1]) == []
+    assert "has lost" not in caplog.text
+
+
 def test_having_been_first_on_another_broker_counts_for_nothing(plan, node, tmp_path):
     trial = at(plan, tmp_path / "trial.db")
     with Mosquitto() as own:
