@@ -1,5 +1,8 @@
 """Failures that the user can act on. Each is one plain message and an exit code."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 
 class MqrigError(Exception):
     exit_code: int
@@ -21,3 +24,13 @@ class RigError(MqrigError):
     """The rig could not run: no tool, no broker, no board, no answer."""
 
     exit_code = 3
+
+
+@contextmanager
+def on_failure(undo: Callable[[], object]) -> Iterator[None]:
+    """Calls `undo` if the block raises anything, Ctrl-C included, and lets that go on."""
+    try:
+        yield
+    except BaseException:
+        undo()
+        raise

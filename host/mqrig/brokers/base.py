@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from mqrig.errors import RigError
+from mqrig.errors import RigError, on_failure
 from mqrig.mqtt.address import BrokerAddress, is_loopback
 from mqrig.util import processes
 from mqrig.util.deadline import Deadline
@@ -103,10 +103,8 @@ class PrivateBroker(ExitStack):
         return self._log.read_text(encoding="utf-8", errors="replace")
 
     def __enter__(self) -> Self:
-        with ExitStack() as on_failure:
-            on_failure.callback(self.close)
+        with on_failure(self.close):
             self.start()
-            on_failure.pop_all()
         return self
 
     @property

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from mqrig.errors import UsageError
+from mqrig.errors import UsageError, on_failure
 from mqrig.util import system
 
 
@@ -96,11 +96,8 @@ def create(path: Path, text: str, private: bool = False) -> bool:
             path.touch(0o600 if private else 0o666, exist_ok=False)
         except FileExistsError:
             return False
-        try:
+        with on_failure(path.unlink):
             path.write_text(text, encoding="utf-8")
-        except BaseException:
-            path.unlink()
-            raise
     return True
 
 

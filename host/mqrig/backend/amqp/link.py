@@ -12,7 +12,7 @@ from pika.adapters.thread_safe_connection import Channel, Connection
 from pika.adapters.utils import connection_workflow as workflow
 
 from mqrig.backend.amqp.address import AmqpAddress
-from mqrig.errors import MqrigError, RigError, UsageError
+from mqrig.errors import MqrigError, RigError, UsageError, on_failure
 from mqrig.mqtt.address import BrokerAddress
 from mqrig.mqtt.refusals import explain_connect_error
 from mqrig.mqtt.tls import client_context
@@ -74,15 +74,11 @@ class Link:
 
     def open(self) -> None:
         self._connection = connect(self._address)
-        try:
-            with explained(self._address):
-                self._channel = self._connection.channel()
-                cancelled = self._cancelled = threading.Event()
-                self._channel.add_on_cancel_callback(lambda _frame: cancelled.set())
-                self._subscribe(self._channel)
-        except BaseException:
-            self._connection.close()
-            raise
+        with on_failure(self._connection.close), explained(self._address):
+            self._channel = self._connection.channel()
+            cancelled = self._cancelled = threading.Event()
+            self._channel.add_on_cancel_callback(lambda _frame: cancelled.set())
+            self._subscribe(self._channel)
 
     def keep_up(
         self,

@@ -11,7 +11,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from mqrig.backend.ingest import schema
 from mqrig.backend.ingest.readings import Reading, Stretch
 from mqrig.backend.ingest.store import Home, SqlStore, StoreBusy, check_version
-from mqrig.errors import RigError, UsageError
+from mqrig.errors import RigError, UsageError, on_failure
 from mqrig.util.text import printable
 
 _LOCK = int.from_bytes(b"mqrig")
@@ -113,7 +113,8 @@ class PostgresStore(SqlStore):
     def __init__(self, url: str) -> None:
         self._options = CONNECTION_DEFAULTS | parse(url)
         self._db = connect(self._options)
-        self._prepare_or_close(self._prepare)
+        with on_failure(self.close):
+            self._prepare()
 
     def __str__(self) -> str:
         return name(self._options)

@@ -16,7 +16,7 @@ from mqrig.backend.ingest import schema
 from mqrig.backend.ingest.kafka.address import is_kafka
 from mqrig.backend.ingest.readings import Reading, Stretch
 from mqrig.backend.ingest.store import Home, SqlStore, StoreBusy, check_version
-from mqrig.errors import MqrigError, RigError, UsageError
+from mqrig.errors import MqrigError, RigError, UsageError, on_failure
 from mqrig.util.deadline import Deadline
 
 _APPLICATION_ID = int.from_bytes(b"mqrg")
@@ -65,7 +65,8 @@ class SqliteStore(SqlStore):
             self._db = sqlite3.connect(
                 self._path, timeout=LOCK_WAIT_S, isolation_level=None, check_same_thread=False
             )
-        self._prepare_or_close(self._prepare_once_unlocked)
+        with on_failure(self.close):
+            self._prepare_once_unlocked()
 
     def __str__(self) -> str:
         return str(self._path)

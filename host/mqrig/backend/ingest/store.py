@@ -72,13 +72,6 @@ class Store(Protocol):
 
     def close(self) -> None: ...
 
-    def _prepare_or_close(self, prepare: Callable[[], None]) -> None:
-        try:
-            prepare()
-        except BaseException:
-            self.close()
-            raise
-
     def __enter__(self) -> Self:
         return self
 

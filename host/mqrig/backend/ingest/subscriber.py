@@ -15,7 +15,7 @@ from mqrig.backend.ingest.readings import MAX_PAYLOAD_BYTES, Delivery
 from mqrig.backend.ingest.receipt_line import ReceiptLine
 from mqrig.backend.ingest.receipts import Receipt
 from mqrig.backend.ingest.store import now_ms
-from mqrig.errors import RigError
+from mqrig.errors import RigError, on_failure
 from mqrig.mqtt import wire
 from mqrig.mqtt.address import BrokerAddress
 from mqrig.mqtt.client import TIMEOUT_S, Client
@@ -208,14 +208,12 @@ class MqttSource(Source):
         if self._session.stale:
             request += wire.unsubscribe(self._version, self._session.stale, _UNSUBSCRIBE_ID)
         link = _Link(self._address, self._session, self._version, dial_s)
-        with contextlib.ExitStack() as on_failure:
-            on_failure.enter_context(link.socket)
+        with on_failure(link.socket.close):
             try:
                 link.subscribe(request)
             except OSError as error:
                 raise explain_connect_error(self._address, error) from None
             self._check_grant(link)
-            on_failure.pop_all()
         self.connected = True
         return link
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 
 from mqrig.backend.ingest.store import now_ms
 from mqrig.backend.load.device import FleetPlan, SimulatedDevice
-from mqrig.errors import RigError, UsageError
+from mqrig.errors import RigError, UsageError, on_failure
 from mqrig.mqtt import wire
 from mqrig.mqtt.client import TIMEOUT_S
 from mqrig.mqtt.tls import client_context
@@ -109,12 +109,9 @@ class SimulatedFleet:
 
     def __enter__(self) -> Self:
         self._loop, start_s = asyncio.new_event_loop(), time.monotonic()
-        try:
+        with on_failure(self.__exit__):
             self._ramp_up(self.devices[:1], 0)  # So that a wrong address or login fails at once.
             self._ramp_up(self.devices[1:], self.plan.ramp_s)
-        except BaseException:
-            self.__exit__()
-            raise
         self.connect_s = time.monotonic() - start_s
         return self
 

@@ -4,13 +4,13 @@ import re
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import serial
 
 from mqrig.boards import ports
 from mqrig.boards.deploy.raw_repl import RawRepl
-from mqrig.errors import RigError
+from mqrig.errors import RigError, on_failure
 from mqrig.util import system
 from mqrig.util.deadline import Deadline
 
@@ -50,11 +50,9 @@ def halt(
         port = current_port()
         may_return = ports.is_native_usb(port)
         try:
-            with ExitStack() as on_failure:
-                repl = _Halting(port, connection or ports.open_port(port))
-                on_failure.callback(repl.line.close)
+            repl = _Halting(port, connection or ports.open_port(port))
+            with on_failure(repl.line.close):
                 repl.halt(just_flashed, boot_py_s or ORDERLY_STOP_S)
-                on_failure.pop_all()
                 return repl
         except ports.PortGone:
             if not may_return:

@@ -13,7 +13,7 @@ from typing import Any
 from mqrig.boards.deploy.checks import check_client_ids, check_key_stays, check_network
 from mqrig.boards.deploy.files import Interrupted
 from mqrig.boards.deploy.identity import is_rehearsal, login_for
-from mqrig.errors import CheckFailed, MqrigError, RigError, UsageError
+from mqrig.errors import CheckFailed, MqrigError, RigError, UsageError, on_failure
 from mqrig.fleet.known import known_nodes
 from mqrig.fleet.update.channel import Channel
 from mqrig.fleet.update.job import Measure, Progress, RolledBack, Terms, Update
@@ -137,14 +137,11 @@ class Fleet(ExitStack):
     ) -> Iterator[Progress]:
         with ThreadPoolExecutor(len(nodes)) as pool:
             jobs = {pool.submit(update, node) for node in nodes}
-            try:
+            with on_failure(self._cancelled.set):
                 while jobs:
                     done, jobs = wait(jobs, _REDRAW_S, "FIRST_COMPLETED")
                     redraw()
                     yield from (job.result() for job in done)
-            except BaseException:
-                self._cancelled.set()
-                raise
 
     def _bundles(self, app: Path, ids: Sequence[str]) -> dict[str, Bundle]:
         """Before any node is touched, since one of them may have a fault in its settings."""

@@ -11,7 +11,7 @@ from mqrig.backend.ingest.kafka.cluster import FAULT_HEADER, Cluster
 from mqrig.backend.ingest.pipeline import Pipeline, Source
 from mqrig.backend.ingest.readings import MAX_PAYLOAD_BYTES, Delivery
 from mqrig.backend.ingest.store import now_ms
-from mqrig.errors import RigError
+from mqrig.errors import RigError, on_failure
 from mqrig.mqtt.wire import REDELIVERED
 from mqrig.settings.kafka import Kafka
 from mqrig.util.text import printable
@@ -69,14 +69,11 @@ class KafkaSource(Source):
             "heartbeat.interval.ms": session_ms // 10,
         }
         self._consumer = self._cluster.client(Consumer, _CONSUMER | membership)
-        try:
+        with on_failure(self._consumer.close):
             self._cluster.find_topic(self._consumer)
             self._consumer.subscribe([self._cluster.address.topic])
             self._onlooker = self._cluster.client(Consumer, {"group.id": self._group})
             self._look()
-        except BaseException:
-            self._consumer.close()
-            raise
 
     def run(self, pipeline: Pipeline) -> None:
         watcher = threading.Thread(target=self._follow_backlog, daemon=True)

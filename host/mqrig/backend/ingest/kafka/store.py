@@ -12,7 +12,7 @@ from confluent_kafka.admin import AdminClient, ConfigResource  # type: ignore[at
 from mqrig.backend.ingest.kafka.cluster import FAULT_HEADER, Cluster
 from mqrig.backend.ingest.readings import Batch, Reading, Stretch
 from mqrig.backend.ingest.store import Home, Store, StoreBusy
-from mqrig.errors import RigError
+from mqrig.errors import RigError, on_failure
 from mqrig.mqtt.client import TIMEOUT_S
 from mqrig.settings.kafka import Kafka
 from mqrig.util.deadline import Deadline
@@ -68,7 +68,8 @@ class KafkaStore(Store):
         self._unconfirmed: Batch | None = None
         self._refusal: KafkaError | None = None
         self._producer = cluster.client(Producer, _PRODUCER | {"on_delivery": self._note_refusal})
-        self._prepare_or_close(self._check_topic)
+        with on_failure(self.close):
+            self._check_topic()
 
     def __str__(self) -> str:
         return str(self._cluster.address)
