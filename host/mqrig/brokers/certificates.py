@@ -1,6 +1,5 @@
 """A throwaway certificate authority for private TLS brokers."""
 
-import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -10,6 +9,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+from mqrig.mqtt.address import as_ip
 
 _Key = ec.EllipticCurvePrivateKey
 
@@ -63,8 +64,6 @@ def _subject(name: str) -> x509.Name:
 
 
 def _names_of(host: str) -> list[x509.GeneralName]:
-    try:
-        # Older mbedTLS compares even an address with the DNS names alone.
-        return [x509.IPAddress(ipaddress.ip_address(host)), x509.DNSName(host)]
-    except ValueError:
-        return [x509.DNSName(host)]
+    """Older mbedTLS compares even an address with the DNS names alone."""
+    name = x509.DNSName(host)
+    return [x509.IPAddress(ip), name] if (ip := as_ip(host)) else [name]

@@ -67,10 +67,9 @@ class BrokerAddress:
     @property
     def is_nearby(self) -> bool:
         """Here or on a private network, so no hosted service. Only the name is looked at."""
-        try:
-            return ipaddress.ip_address(self.host).is_private
-        except ValueError:
-            return "." not in self.host or self.host.endswith((".local", ".lan", ".home.arpa"))
+        if ip := as_ip(self.host):
+            return ip.is_private
+        return "." not in self.host or self.host.endswith((".local", ".lan", ".home.arpa"))
 
     def check_open(self) -> None:
         if self.devices_only:
@@ -127,7 +126,12 @@ def _host_and_port(text: str) -> tuple[str, int | None]:
 
 def is_loopback(host: str) -> bool:
     """Decided without a name lookup."""
+    return ip.is_loopback if (ip := as_ip(host)) else host == "localhost"
+
+
+def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """None for a name."""
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ipaddress.ip_address(host)
     except ValueError:
-        return host == "localhost"
+        return None

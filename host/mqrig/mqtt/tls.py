@@ -1,6 +1,5 @@
 """Certificate and key files, PEM or DER, and the host's side of a TLS connection."""
 
-import ipaddress
 import socket
 import ssl
 import tempfile
@@ -16,7 +15,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from mqrig.errors import UsageError
-from mqrig.mqtt.address import BrokerAddress
+from mqrig.mqtt.address import BrokerAddress, as_ip
 from mqrig.util import system
 from mqrig.util.files import read_bytes
 
@@ -87,21 +86,14 @@ def is_for(certificate: x509.Certificate, host: str, lenient: bool = False) -> b
     names, wanted = [str(each.value) for each in common], {host.lower()}
     with suppress(x509.ExtensionNotFound):
         listed = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        if _ip(host) in listed.get_values_for_type(x509.IPAddress):
+        if as_ip(host) in listed.get_values_for_type(x509.IPAddress):
             return True
         hosts = listed.get_values_for_type(x509.DNSName)
-        names = names if lenient and not hosts and not _ip(host) else hosts
-    if not _ip(host) and (domain := host.lower().partition(".")[2]):
+        names = names if lenient and not hosts and not as_ip(host) else hosts
+    if not as_ip(host) and (domain := host.lower().partition(".")[2]):
         wanted.add(f"*.{domain}")
     # Unicode has letters, such as the Kelvin sign, whose lower case is an ASCII one.
     return any(name.isascii() and name.lower() in wanted for name in names)
-
-
-def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None
 
 
 def _check_name(connection: ssl.SSLSocket | ssl.SSLObject) -> None:
