@@ -37,10 +37,7 @@ def bridged(other: BrokerAddress, topic_filter: str, nodelay: bool = True) -> It
 
 def _await_bridge(other: BrokerAddress, broker: Mosquitto, topic: str) -> None:
     """The way in is the later one, since it needs the bridge's subscription."""
-    deadline = Deadline(TIMEOUT_S)
     with Client(other) as sender, Client(broker.address) as receiver:
         inbox = receiver.subscribe(topic, qos=0)
-        while not inbox.poll(0.02):
-            if deadline.passed:
-                raise RigError(f"the bridge to {other} did not come up in {TIMEOUT_S:g} s")
-            sender.send(topic)
+        if not Deadline(TIMEOUT_S).poll(lambda: inbox.poll(0.02), 0, lambda _: sender.send(topic)):
+            raise RigError(f"the bridge to {other} did not come up in {TIMEOUT_S:g} s")

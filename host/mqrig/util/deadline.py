@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
+Pause = Callable[[float], object]
+"""Lets about so many seconds pass in place of a sleep, and may work meanwhile."""
 
 
 class Deadline:
@@ -21,8 +23,8 @@ class Deadline:
     def passed(self) -> bool:
         return not self.left_s
 
-    def poll(self, look: Callable[[], T], every_s: float = 0.02) -> T:
+    def poll(self, look: Callable[[], T], every_s: float = 0.02, pause: Pause | None = None) -> T:
         """The first true answer, or else the one that `look` gives when time is up."""
         while not (found := look()) and not self.passed:
-            time.sleep(min(every_s, self.left_s))
+            (pause or time.sleep)(min(every_s, self.left_s))
         return found

@@ -61,7 +61,4 @@ class Mailbox(Generic[Item]):
 
     def _await(self, ready: Callable[[], object], timeout_s: float) -> bool:
         """A second at a time, since on Windows Ctrl-C does not end a wait."""
-        deadline = Deadline(timeout_s)
-        while not ready() and not deadline.passed:
-            self._changed.wait(min(deadline.left_s, 1))
-        return bool(ready())
+        return bool(Deadline(timeout_s).poll(ready, 1, self._changed.wait))

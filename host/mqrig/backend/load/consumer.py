@@ -20,12 +20,12 @@ from mqrig.backend.ingest.assemble import IngestPlan, ingesting
 from mqrig.backend.ingest.pipeline import Figures
 from mqrig.backend.ingest.store import now_ms
 from mqrig.backend.load.device import telemetry_payload
-from mqrig.backend.load.fleet import Key, Pause, SimulatedFleet, unique_name, wait_until
+from mqrig.backend.load.fleet import Key, SimulatedFleet, unique_name, wait_until
 from mqrig.errors import MqrigError, RigError
 from mqrig.mqtt.address import BrokerAddress
 from mqrig.mqtt.client import Client
 from mqrig.util import processes
-from mqrig.util.deadline import Deadline
+from mqrig.util.deadline import Deadline, Pause
 from mqrig.util.scratch import ScratchFolder
 
 START_TIMEOUT_S = 60

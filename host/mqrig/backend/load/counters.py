@@ -4,9 +4,10 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from mqrig.backend.load.fleet import Pause, wait_until
+from mqrig.backend.load.fleet import wait_until
 from mqrig.errors import RigError
 from mqrig.mqtt.client import Client, Message
+from mqrig.util.deadline import Pause
 
 _UPTIME = "$SYS/broker/uptime"
 _COUNTS = {

@@ -21,14 +21,12 @@ from mqrig.mqtt.client import TIMEOUT_S
 from mqrig.mqtt.tls import client_context
 from mqrig.node.topics import Topics
 from mqrig.util import system
-from mqrig.util.deadline import Deadline
+from mqrig.util.deadline import Deadline, Pause
 
 log = logging.getLogger(__name__)
 
 Key = tuple[str, str, int]
 """What identifies a reading: device, boot, seq."""
-Pause = Callable[[float], object]
-"""Lets so many seconds pass, as `SimulatedFleet.idle` does."""
 Timeline = list[tuple[float, int]]
 """A time in seconds, and a count by then."""
 

@@ -182,12 +182,10 @@ class Channel:
 
     def await_online(self, run: str = "") -> NodeAtBroker | None:
         """Where its app is up, after that run if one is named. It answers a call before that."""
-        deadline = Deadline(ANSWER_S)
-        while not (places := [place for place in self.places if place.is_up_after(run)]):
-            if deadline.passed:
-                return None
-            self._next()
-        return places[-1]
+        places = Deadline(ANSWER_S).poll(
+            lambda: [at for at in self.places if at.is_up_after(run)], pause=lambda _: self._next()
+        )
+        return places[-1] if places else None
 
     def rest(self, duration_s: float) -> None:
         """Or less, if the node has news."""
