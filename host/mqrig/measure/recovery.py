@@ -39,7 +39,7 @@ def add_recovery(result: Result, app: StartedApp, plan: Plan) -> None:
             plan.progress(f"Recovery: {what}", done, len(steps))
             result.recovery.append(outage := plant())
             ms = outage.back_ms if metric == "recover_ms" else outage.noticed_ms
-            result.metrics[metric] = Summary.of([], lost=1) if ms is None else Summary.of([ms])
+            result.metrics[metric] = Summary.of([ms])
     except Unsupported as reason:
         result.notes.append(f"No power cut was timed: {reason}.")
     finally:

@@ -59,8 +59,7 @@ def add_trips(result: Result, trips: Sequence[Trip], splits: bool) -> None:
 def pubacks(trips: Sequence[Trip]) -> Summary:
     """As the board timed them."""
     headers = [_PUBACK_HEADER.fullmatch(each.header) for each in trips]
-    answered = [int(header[1]) / 1000 for header in headers if header]
-    return Summary.of(answered, lost=len(trips) - len(answered))
+    return Summary.of([int(header[1]) / 1000 if header else None for header in headers])
 
 
 def split(echoes: Sequence[Trip]) -> list[Probe]:

@@ -56,8 +56,7 @@ class Trip:
 
 
 def round_trips(trips: Sequence[Trip]) -> Summary:
-    answered = [each.rtt_ms for each in trips if each.rtt_ms is not None]
-    return Summary.of(answered, lost=len(trips) - len(answered))
+    return Summary.of([each.rtt_ms for each in trips])
 
 
 def is_in_time(asked_s: float) -> bool:

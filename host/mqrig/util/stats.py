@@ -38,9 +38,10 @@ class Summary(BaseModel):
     elapsed: float | None = None
 
     @classmethod
-    def of(cls, samples: Sequence[float], lost: int = 0) -> Self:
-        rounded = [round(sample, 3) for sample in samples]
-        return cls(n=len(samples), lost=lost, samples=rounded)._with_figures()
+    def of(cls, samples: Sequence[float | None], lost: int = 0) -> Self:
+        """A sample that is None counts as lost too."""
+        kept = [round(sample, 3) for sample in samples if sample is not None]
+        return cls(n=len(kept), lost=lost + len(samples) - len(kept), samples=kept)._with_figures()
 
     @classmethod
     def of_histogram(cls, bins: Sequence[Bin], lost: int = 0, elapsed: float | None = None) -> Self:

@@ -183,8 +183,7 @@ def ping(address: BrokerAddress, plan: PingPlan, progress: Progress = lambda *_:
 
 
 def _series(qos: int, alias: bool, trips: list[Trip]) -> Series:
-    acks_ms = [each.ack_ms for each in trips if each.ack_ms]
-    acks = Summary.of(acks_ms, lost=len(trips) - len(acks_ms)) if qos else None
+    acks = Summary.of([each.ack_ms for each in trips]) if qos else None
     return Series(qos=qos, topic_alias=alias, rtt_ms=round_trips(trips), puback_ms=acks)
 
 
