@@ -33,17 +33,12 @@ _BEHIND_S, _BEHIND_MESSAGES = 5, 1000
 def command(
     where: FleetOptions,
     output: JsonOutput,
+    plan: IngestPlan,
     work: Work,
     db: str = "telemetry.db",
     topic: str | None = None,
-    shared: str | None = None,
-    queue: str | None = None,
-    client_id: str | None = None,
     clean_session: bool = False,
-    receipts: bool | None = None,
-    take_over: bool = False,
     metrics: str | None = None,
-    window: int = IngestPlan.window,
     duration_s: float | None = None,
 ) -> None:
     """Store telemetry, acknowledging each reading only once it is committed.
@@ -56,24 +51,19 @@ def command(
     if is_kafka(broker) and where.has_certificates:
         settings = change_settings(settings, {"kafka": where.single_files()})
     source, topics = _broker(where), Topics.of(settings)
-    if is_kafka(broker) and (topic is not None or receipts):
+    if is_kafka(broker) and (topic is not None or plan.receipts):
         raise UsageError("--topic and --receipts belong to the ingest that fills the Kafka topic")
-    is_alone = not (shared or isinstance(source, str))
+    is_alone = not (plan.shared or isinstance(source, str))
     if metrics is not None and not is_alone:
         log.warning("A worker hears only a share, so --metrics gives no node's state or values")
-    plan = IngestPlan(
+    plan = dataclasses.replace(
+        plan,
         broker=source,
         topics=topics,
         db=db,
         topic_filter=topics("telemetry") if topic is None else topic,
-        shared=shared,
-        queue=queue,
-        client_id=client_id,
         persistent=not clean_session,
-        window=window,
         work=work,
-        receipts=receipts,
-        take_over=take_over,
         follows_values=metrics is not None and is_alone,
         kafka=settings.kafka or Kafka(),
     )

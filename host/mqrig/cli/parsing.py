@@ -3,10 +3,9 @@
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import is_dataclass
 from inspect import Parameter
-from itertools import chain
 from pathlib import Path
 from types import GenericAlias
 from typing import Annotated, Any, get_args, get_origin
@@ -68,19 +67,20 @@ class Subcommand(TyperCommand):
 def with_options(command: Callable[..., None], texts: Mapping[str, Any]) -> Callable[..., None]:
     """`texts` has each parameter's entry in commands.toml, in the order of the help.
 
-    A parameter that is a dataclass stands for those of its fields that have one.
+    A parameter that is a dataclass stands for those of its fields that have one, unless the
+    command itself or an earlier dataclass takes that name.
     """
     own = inspect.signature(command).parameters.values()
-    groups = {each: _fields(each, texts) for each in own if is_dataclass(each.annotation)}
-    flat = [each for each in own if each not in groups] + [*chain(*groups.values())]
-    flat.sort(key=lambda each: list(texts).index(each.name))
+    taken = {each.name: each for each in own if not is_dataclass(each.annotation)}
+    groups = {each: _take_fields(each, texts, taken) for each in own if each.name not in taken}
+    flat = sorted(taken.values(), key=lambda each: list(texts).index(each.name))
     written = [each.name for each in flat if texts[each.name].get("written")]
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
         _check_outputs(given, written)
         for group, fields in groups.items():
-            values = {each.name: given.pop(each.name) for each in fields}
+            values = {name: given.pop(name) for name in fields}
             given[group.name] = group.annotation(**values)
         command(**given)
 
@@ -90,9 +90,9 @@ def with_options(command: Callable[..., None], texts: Mapping[str, Any]) -> Call
     return run
 
 
-def _fields(group: Parameter, texts: Mapping[str, Any]) -> list[Parameter]:
-    fields = inspect.signature(group.annotation).parameters.values()
-    return [each for each in fields if each.name in texts]
+def _take_fields(group: Parameter, texts: Container[str], taken: dict[str, Parameter]) -> list[str]:
+    fields = inspect.signature(group.annotation).parameters.items()
+    return [name for name, each in fields if name in texts and taken.setdefault(name, each) is each]
 
 
 def _described(

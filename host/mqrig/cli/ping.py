@@ -1,7 +1,7 @@
 """`mqrig ping`"""
 
-import dataclasses
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -24,16 +24,13 @@ from mqrig.util.text import printable
 def command(
     where: FleetOptions,
     output: JsonOutput,
+    plan: PingPlan,
     url: str | None = None,
     to: str | None = None,
     topic: str | None = None,
     to_topic: str | None = None,
     mqtt: Literal["3.1.1", "5"] | None = None,
     qos: int | None = None,
-    samples: int | None = None,
-    connects: int = 3,
-    payload_bytes: int = 32,
-    rate: float | None = None,
 ) -> None:
     """Time a broker alone: connect by phase, PUBACK and round trip.
 
@@ -41,16 +38,14 @@ def command(
 
     Example: mqrig ping mqtt://localhost --samples 200
     """
-    where = dataclasses.replace(where, broker=either(url, where.broker, "--broker"))
+    where = replace(where, broker=either(url, where.broker, "--broker"))
     if to is None and (topic, to_topic) != (None, None):
         raise UsageError("--topic and --to-topic need --to, the broker at which probes arrive")
     address, *target = _addresses(where, to)
     way = Way(address, _with_password(target[0], address), topic, to_topic) if target else None
     versions = PingPlan.versions if mqtt is None else [mqtt]
     levels = PingPlan.qos_levels if qos is None else [qos]
-    plan = PingPlan(
-        Topics.of(where.settings), versions, levels, samples, connects, payload_bytes, rate
-    )
+    plan = replace(plan, topics=Topics.of(where.settings), versions=versions, qos_levels=levels)
     with progress() as show:
         alone = partial(ping, address, plan, show)
         report = time_hop(way, plan, show, alone) if way else alone()
@@ -76,7 +71,7 @@ def _with_password(target: BrokerAddress, source: BrokerAddress) -> BrokerAddres
     """MQRIG_BROKER_PASSWORD is meant for one host, and must not reach two."""
     taken = source.password == os.environ.get("MQRIG_BROKER_PASSWORD") == target.password
     own = None if taken and source.host != target.host else target.password
-    return dataclasses.replace(target, password=os.environ.get("MQRIG_TO_PASSWORD") or own)
+    return replace(target, password=os.environ.get("MQRIG_TO_PASSWORD") or own)
 
 
 def _show(report: Report) -> None:

@@ -34,7 +34,7 @@ _DEFAULT_TOPICS = Topics("devices")
 
 @dataclass(frozen=True)
 class IngestPlan:
-    broker: BrokerAddress | str = field(repr=False)
+    broker: BrokerAddress | str = field(default="", repr=False)
     """An MQTT broker, or an AMQP or Kafka URL."""
     db: str = field(default="", repr=False)
     topic_filter: str = _DEFAULT_TOPICS("telemetry")

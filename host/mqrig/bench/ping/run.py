@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from paho.mqtt.client import MQTTMessageInfo
@@ -27,7 +27,7 @@ _GIVE_UP_AFTER = 3
 
 @dataclass(frozen=True)
 class PingPlan:
-    topics: Topics
+    topics: Topics = field(default=Topics("devices"))
     versions: Sequence[str] = ("3.1.1", "5")
     qos_levels: Sequence[int] = (0, 1, 2)
     samples: int | None = None
