@@ -5,17 +5,15 @@ import secrets
 import shutil
 import socket
 import subprocess
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mqrig.brokers.base import START_TIMEOUT_S, PrivateBroker
 from mqrig.errors import RigError
-from mqrig.util import processes, programs, system
+from mqrig.util import paths, processes, programs, system
 from mqrig.util.deadline import Deadline
 
-_SET_UP = Path(__file__).with_suffix(".toml")
 _USERS_OWN = ("RABBITMQ_", "ERL_", "NOTIFY_SOCKET")  # These set up a RabbitMQ of the user's.
 _LOOPBACK = "127.0.0.1"
 _LISTENER_KEYS = {
@@ -61,7 +59,7 @@ class RabbitMQ(PrivateBroker):
         facts |= {"epmd_port": self._epmd_port, "dist_port": self._hold_port()}
         tables = {
             title: {key: value.format_map(facts) for key, value in table.items()}
-            for title, table in tomllib.loads(_SET_UP.read_text("utf-8")).items()
+            for title, table in paths.own_table("brokers/rabbitmq.toml").items()
         }
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_USERS_OWN)}
         self.environment = inherited | tables["environment"]

@@ -5,13 +5,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError
+from pydantic import AfterValidator, Field, JsonValue, ValidationError
 from pydantic_core import ErrorDetails
 
 from mqrig.backend.amqp.keys import routing_key
 from mqrig.errors import UsageError
 from mqrig.mqtt.filters import has_wildcard, overlap
-from mqrig.settings import Section
+from mqrig.settings.section import ONE_OR_SEVERAL, Section
 from mqrig.settings.toml import first_problem, read_toml, remedy, suggest
 
 EXAMPLE = Path(__file__).with_name("example.toml")
@@ -59,7 +59,6 @@ def _match(fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return fields
 
 
-_OneOrSeveral = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Name = Annotated[str, AfterValidator(_name)]
 Filter = Annotated[str, AfterValidator(_filter)]
 Feed = Annotated[Filter, AfterValidator(_under_a_prefix)]
@@ -67,7 +66,7 @@ Feed = Annotated[Filter, AfterValidator(_under_a_prefix)]
 
 class ExchangeSection(Section):
     type: Literal["direct", "fanout", "topic", "headers"]
-    feeds: Annotated[list[Feed], _OneOrSeveral, Field(alias="from", min_length=1)]
+    feeds: Annotated[list[Feed], ONE_OR_SEVERAL, Field(alias="from", min_length=1)]
 
 
 class QueueSection(Section):
@@ -77,14 +76,14 @@ class QueueSection(Section):
 class RouteSection(Section):
     exchange: str
     queue: str
-    topics: Annotated[list[Filter], _OneOrSeveral] = Field(default=[])
+    topics: Annotated[list[Filter], ONE_OR_SEVERAL] = Field(default=[])
     match: Annotated[dict[str, JsonValue], AfterValidator(_match)] = Field(default={})
 
 
 class CheckSection(Section):
     topic: Annotated[Filter, AfterValidator(_exact)]
     data: dict[str, JsonValue] = Field(default={})
-    expect: Annotated[list[str] | None, _OneOrSeveral] = None
+    expect: Annotated[list[str] | None, ONE_OR_SEVERAL] = None
 
 
 class Routes(Section):
