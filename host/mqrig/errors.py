@@ -27,6 +27,15 @@ class RigError(MqrigError):
 
 
 @contextmanager
+def naming(subject: object) -> Iterator[None]:
+    """Makes a complaint about a value a UsageError, after the option or file that gave it."""
+    try:
+        yield
+    except (ValueError, UsageError) as error:
+        raise UsageError(f"{subject}: {error}") from None
+
+
+@contextmanager
 def on_failure(undo: Callable[[], object]) -> Iterator[None]:
     """Calls `undo` if the block raises anything, Ctrl-C included, and lets that go on."""
     try:

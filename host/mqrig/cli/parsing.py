@@ -13,7 +13,7 @@ from typing import Annotated, Any, get_args, get_origin
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from mqrig.errors import UsageError
+from mqrig.errors import UsageError, naming
 from mqrig.util.files import check_writable
 from mqrig.util.text import parse_duration
 
@@ -130,10 +130,8 @@ def _check_outputs(given: dict[str, Any], written: list[str]) -> None:
             raise UsageError(f"--{name} takes the name of a file, not -")
         if files[name].suffix in _NEVER_OUTPUT:
             raise UsageError(f"--{name}: {files[name]} is named like source, settings or a key")
-        try:
+        with naming(f"--{name}"):
             check_writable(files[name])
-        except UsageError as error:
-            raise UsageError(f"--{name}: {error}") from None
         for other, file in files.items():
             if other != name and file.resolve() == files[name].resolve():
                 raise UsageError(f"{file}: --{name} would overwrite the file of --{other}")

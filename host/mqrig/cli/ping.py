@@ -13,7 +13,7 @@ from mqrig.cli.options import JsonOutput, either
 from mqrig.cli.output import out
 from mqrig.cli.progress import progress
 from mqrig.cli.target import BrokerOptions, FleetOptions
-from mqrig.errors import UsageError
+from mqrig.errors import UsageError, naming
 from mqrig.mqtt.address import BrokerAddress
 from mqrig.node.topics import Topics
 from mqrig.report.wording import milliseconds
@@ -58,10 +58,8 @@ def _addresses(where: FleetOptions, to: str | None) -> list[BrokerAddress]:
     """Certificates go to each broker that has TLS. With none, they are refused."""
     if to is None:
         return [where.address]
-    try:
+    with naming("--to"):
         BrokerAddress.parse(to)
-    except ValueError as error:
-        raise UsageError(f"--to: {error}") from None
     plain = [BrokerOptions(config=where.config, broker=url).address for url in (where.broker, to)]
     some_tls = any(each.tls for each in plain)
     return [each if some_tls and not each.tls else where.secure(each) for each in plain]

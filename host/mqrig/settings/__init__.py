@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 
-from mqrig.errors import UsageError
+from mqrig.errors import UsageError, naming
 from mqrig.mqtt.address import BrokerAddress
 from mqrig.settings.broker import BrokerSettings as BrokerSettings
 from mqrig.settings.kafka import Kafka
@@ -129,10 +129,8 @@ class Settings(Section):
         if not isinstance(url, str):
             address = url or self.broker.address
         else:
-            try:
+            with naming("--broker"):
                 address = self.broker.complete(BrokerAddress.parse(url))
-            except ValueError as error:
-                raise UsageError(f"--broker: {error}") from None
         return address and replace(address, of_a_node=address.login in self._logins_of_nodes())
 
     def broker_of(self, own: "Settings", url: BrokerAddress | str | None) -> BrokerAddress | None:
@@ -163,14 +161,12 @@ def load_settings(path: Path | None = None) -> Settings:
         if os.environ.get(variable) and isinstance(document.get(name), dict):
             document[name]["password"] = os.environ[variable]
     devices = document.pop("devices", {})
-    try:
+    with naming(file):
         shared = _validated(Settings, document, file)
         if not isinstance(devices, dict):
             raise UsageError("devices: give each its own section, such as [devices.shed]")
         fleet = {name: _device(document, name, own, file) for name, own in devices.items()}
         _check_macs(fleet)
-    except UsageError as error:
-        raise UsageError(f"{file}: {error}") from None
     return shared.model_copy(update={"devices": fleet})
 
 

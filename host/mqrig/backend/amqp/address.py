@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import parse_qsl, unquote
 
-from mqrig.errors import UsageError
+from mqrig.errors import UsageError, naming
 from mqrig.mqtt.address import BrokerAddress, parse_url
 
 _DEFAULT_PORTS = {"amqp": 5672, "amqps": 5671}
@@ -23,10 +23,8 @@ class AmqpAddress:
 
     @classmethod
     def parse(cls, url: str) -> Self:
-        try:
+        with naming("--broker"):
             nodes, path, query = parse_url(url, "an AMQP", _DEFAULT_PORTS, _FORM)
-        except ValueError as error:
-            raise UsageError(f"--broker: {error}") from None
         if "/" in path[1:]:
             raise UsageError("--broker: the URL has a stray /; write %2F")
         options = dict(parse_qsl(query, keep_blank_values=True))

@@ -19,7 +19,7 @@ from mqrig.backend.amqp.plan import plan
 from mqrig.backend.amqp.relay import feed_queue, forward
 from mqrig.backend.amqp.topology import MQTT_EXCHANGE, Binding
 from mqrig.backend.ingest.store import now_ms
-from mqrig.errors import RigError, UsageError
+from mqrig.errors import RigError, naming
 from mqrig.mqtt.address import BrokerAddress
 from mqrig.mqtt.client import Client
 from mqrig.mqtt.pacing import Pacer
@@ -69,10 +69,8 @@ def mqtt_address(amqp: AmqpAddress, url: str | None) -> BrokerAddress:
     usual = dataclasses.replace(node, scheme=scheme, port=port, username=username)
     if url is None:
         return usual
-    try:
+    with naming("--mqtt"):
         given = BrokerAddress.parse(url)
-    except ValueError as error:
-        raise UsageError(f"--mqtt: {error}") from None
     if given.username or given.host != usual.host or (usual.tls and not given.tls):
         password = given.password or os.environ.get("MQRIG_BROKER_PASSWORD")
         return dataclasses.replace(given, password=password, ca=usual.ca)

@@ -24,7 +24,7 @@ from mqrig.backend.ingest.readings import (
 )
 from mqrig.backend.ingest.receipts import GREETING, Receipt
 from mqrig.backend.ingest.store import now_ms
-from mqrig.errors import MqrigError, UsageError
+from mqrig.errors import MqrigError, UsageError, naming
 from mqrig.mqtt.wire import REDELIVERED
 
 log = logging.getLogger(__name__)
@@ -177,10 +177,8 @@ class AmqpSource(Source):
 
 
 def _key(topic_filter: str) -> str:
-    try:
+    with naming(f"the filter {topic_filter}"):
         return routing_key(topic_filter)
-    except ValueError as error:
-        raise UsageError(f"the filter {topic_filter}: {error}") from None
 
 
 def _own_queue(filters: list[str]) -> Topology:
