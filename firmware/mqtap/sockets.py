@@ -14,8 +14,9 @@ from mqtap.wire import Wire
 
 _NODELAY = (6, 1)
 _CONNECT = const(0x10)
-_BROKER_PORTS = (1883, 8883)
-_GREETING_MS = const(2000)
+_BROKER_PORTS = (443, 1883, 8883)
+_GREETING_MS = const(2000)  # On a port below 1024, such as mail's, FTP's and SSH's.
+_DOUBTFUL_GREETING_MS = const(30_000)  # Above that it may be a broker's, and the client slow.
 _ALL = const(0x3FFFFFFF)  # To a stream, a negative length is a huge one.
 
 _socket: Any = socket
@@ -131,7 +132,8 @@ class Socket(io.IOBase):  # So that `json.load` takes one.
         if not self.unwritten or self._peer[1] in _BROKER_PORTS:
             return False
         self._first_look_at = self._first_look_at or ticks_ms()
-        return ticks_diff(ticks_ms(), self._first_look_at) > _GREETING_MS
+        limit_ms = _GREETING_MS if self._peer[1] < 1024 else _DOUBTFUL_GREETING_MS
+        return ticks_diff(ticks_ms(), self._first_look_at) > limit_ms
 
     def _begin(self, first_bytes: bytes) -> None:
         if first_bytes and first_bytes[0] == _CONNECT:

@@ -134,15 +134,23 @@ def test_a_client_that_awaits_a_greeting_is_refused_and_does_not_hang(tmp_path):
     async def awaits():
         await (await asyncio.open_connection("mail.invalid", 587))[0].readline()
     async def main():
+        slow = dial(1884)  # MQTT's, which listens for longer than those before it says a word.
+        slow.setblocking(False)
+        slow.read(1)
         clients = blocks(), blocks_with_tls(), reads(), polls(), awaits()
         ends = await asyncio.gather(*clients, return_exceptions=True)
         for end in ends:
             __import__("sys").print_exception(end)
+        slow.read(1)
+        slow.setblocking(True)
+        slow.write(b"\\x10\\x0d\\0\\4MQTT\\4\\2\\0\\0\\0\\1s")
+        print("slow:", slow.read(4).hex())
         print("no mail:", [end.errno == __import__("errno").EHOSTUNREACH for end in ends])
     node.on_connect(lambda: asyncio.run(main()))
     """
     with Bench(app=app_with(tmp_path, body)) as bench:
         bench.start()
+        assert bench.board.log.wait_for("^slow:|ERROR").text == "slow: 20020000"
         assert bench.board.log.wait_for("no mail").text == f"no mail: {[True] * 5}"
         assert re.findall(r"in blocks\n(\w+)", bench.board.log.text()) == ["OSError"]
         assert re.search(r"mail.invalid:\d+ was neither", refusals(bench.board.log, 0)[0])
