@@ -19,6 +19,7 @@ OWN = "mqrig/own-"  # The way back: the boot.py and main.py from before the tria
 TRIAL, INCOMING = "mqrig/trial.py", "mqrig/incoming"
 BLOCK = 4096
 TIMED = ("clock", "slept_well", "awake_used", "log_level")  # Of what mqnode keeps in RTC memory.
+HANDED_OVER = "mqnode-data/rtc.json"  # In its place, where the app uses RTC memory itself.
 MOVES = """import os
 for source, target in %r:
     try:
@@ -123,14 +124,21 @@ def do_forget_last_run() -> None:
     machine.RTC().memory(b"")
 
 
+def without_times(memory: bytes) -> bytes:
+    """mqnode's: a test run sets the clock, and is no planned sleep."""
+    if not memory.startswith(b"mqnode1{"):
+        return memory
+    values = json.loads(memory[7:])
+    kept = {key: values[key] for key in values if not (key in TIMED or key[:6] == "relay ")}
+    return memory[:7] + json.dumps(kept).encode()
+
+
 def do_set_memory_aside() -> None:
-    """But for mqnode's times: a test run sets the clock, and is no planned sleep."""
-    memory = machine.RTC().memory()
-    if memory.startswith(b"mqnode1{"):
-        values = json.loads(memory[7:])
-        kept = {key: values[key] for key in values if not (key in TIMED or key[:6] == "relay ")}
-        memory = memory[:7] + json.dumps(kept).encode()
-    append(OWN + "rtc", 0, memory)
+    text = files.do_read(HANDED_OVER, 0, BLOCK) if mode(HANDED_OVER) else b""
+    if text.startswith(b'"mqnode1{'):
+        append(INCOMING, 0, json.dumps(without_times(json.loads(text).encode()).decode()).encode())
+        os.rename(INCOMING, HANDED_OVER)
+    append(OWN + "rtc", 0, without_times(machine.RTC().memory()))
     do_forget_last_run()
 
 

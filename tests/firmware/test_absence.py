@@ -330,6 +330,12 @@ import machine
 count = int(machine.RTC().memory() or 0) + 1
 machine.RTC().memory(str(count))
 """
+AS_THE_APP_BEFORE = """
+import machine
+if machine.reset_cause() == machine.PWRON_RESET:
+    machine.RTC().memory(b'mqnode1{"x": 7}')
+    machine.deepsleep(1)
+"""
 # No deploy can see this, as in a module that comes compiled.
 HIDDEN_COUNT = COUNT.replace("machine.RTC().memory(", "getattr(machine.RTC(), 'memory')(")
 
@@ -347,6 +353,20 @@ def test_an_apps_own_rtc_memory_is_left_alone_and_the_nodes_state_lasts_too(fiel
     assert (second["run"], second["n"]) == (first["run"], first["n"] + 1)
     assert third["run"] != first["run"]
     assert ran(field) == ["on"]
+
+
+def test_a_power_cut_counts_though_the_wake_after_it_makes_no_node(field):
+    skips = "if count == 1:\n    machine.deepsleep(1)\n"
+    asleep(field, COUNT + skips + GATE + PRELUDE + COMMANDS + "node.sleep(1)", prelude="")
+    send(field, "pump", "late")
+    power_cut(field)
+    assert "dropped the command pump" in wake(field)
+
+
+def test_an_app_that_comes_to_use_rtc_memory_finds_none_of_the_nodes_bytes_there(field):
+    app = AS_THE_APP_BEFORE + COUNT + PRELUDE + "print('has', count, node.recall('x'))"
+    field.start(app, prelude="")
+    assert field.log.wait_for("^has |^ValueError", 30).text == "has 1 7"
 
 
 def test_the_filter_of_an_earlier_app_leaves_the_session(tmp_path):

@@ -73,6 +73,12 @@ def listing(folder: str) -> list[str] | None:
         return None
 
 
+def look_before_the_app() -> None:
+    """It may read RTC memory before it makes a node, or sleep again and so hide a power cut."""
+    if machine.reset_cause() == machine.PWRON_RESET or machine.RTC().memory().startswith(_MARK):
+        _rtc()
+
+
 def recall(key: str) -> Any:
     """What `remember` was given, before a reset or deep sleep too. Power loss clears it."""
     return _rtc().get(key)

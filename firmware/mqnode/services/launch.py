@@ -46,6 +46,7 @@ def _adopt(node: Node, nodes: list[Node]) -> None:
 
 def _run(run_app: Callable[[], None], nodes: list[Node]) -> None:
     try:
+        store.look_before_the_app()
         if "mqtrial" in sys.modules:
             from mqnode.services.trial import Trial
 

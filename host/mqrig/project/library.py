@@ -45,7 +45,8 @@ _PAGES = {
         keep_from is_verbose remember_for_app Node.load Node.save Node.recall Node.remember
         Router.spare_queue Node._path Node.run_async Node.hold_readings""",
     "_state": """lookup.* reset_cause store.load save _read recall _rtc remove make_folder listing
-        remember _is_rtc_the_apps Clock.keep Reporter.inform Readings._reserve""",
+        remember _is_rtc_the_apps look_before_the_app Clock.keep Reporter.inform
+        Readings._reserve""",
     "_time": """sntp.* eras.* Clock.set Clock.move Clock.settle Clock.ask_now Clock.save_proven
         Reporter._redate""",
     "_served": """Services._probe Services._receipt Services._update Services._end_update

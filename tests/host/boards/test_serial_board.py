@@ -174,6 +174,8 @@ def test_rtc_memory_comes_back_but_for_mqnodes_times(desk, plain, before, after)
     users = desk.board()
     main = f"import machine\nrtc = machine.RTC()\nheld = rtc.memory()\nrtc.memory({before})\n"
     write(users.flash, {"main.py": main + "print('held', held, 'end')"})
+    handed_over = users.flash / "mqnode-data/rtc.json"  # Beside an app that has RTC memory.
+    write(users.flash, {"mqnode-data/rtc.json": json.dumps(before.decode("latin-1"))})
     users.reset()
     users.log.wait_for("held .* end")
     with SerialBoard(users.port, plain.settings) as board:
@@ -183,6 +185,7 @@ def test_rtc_memory_comes_back_but_for_mqnodes_times(desk, plain, before, after)
         board.log.wait_for("trial 2")
         mark = users.log.mark()
     assert users.log.wait_for("held .* end", since=mark).text == f"held {after} end"
+    assert json.loads(handed_over.read_text()) == after.decode("latin-1")
 
 
 def test_a_main_py_written_after_a_killed_run_is_kept(users, plain, monkeypatch):
