@@ -59,7 +59,7 @@ class Readings(Outbox):
 
     def miss(self) -> None:
         """There was no memory for one. Its number is left out, so that the gap shows."""
-        self.seq += 1
+        self.seq, self.last = self.seq + 1, None
         self.drops.add(1, "not enough memory")
 
     def keep_for(self, receipts: Any) -> None:

@@ -372,7 +372,8 @@ def test_no_shortage_inside_the_library_ends_the_app_or_loses_an_accepted_readin
         broker.run(30, step_ms=50)
     assert set(broker.readings()) == set(range(len(parts)))
     readings.add = short
-    node.telemetry(1)
+    node.telemetry("x" * 5000)
+    assert readings.last is None  # It would stay in the heap, and go out in `health`.
     node.stop(1000, False)
     assert "dropped 1 readings, 1 in all: not enough memory" in fakes.warnings()
 
