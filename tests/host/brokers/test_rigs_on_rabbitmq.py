@@ -18,8 +18,8 @@ from support.servers import require_rabbitmq
 pytestmark = pytest.mark.timeout(900)
 
 DEVICE_TESTS = Path(__file__).parents[2] / "hil"
-# These disturb the board or its network, and ask nothing of a broker that the others do not.
-BY_BROKER = "not (stall or slow_network or reset_to_online or losing_wifi)"
+# These ask nothing of a broker that the others do not.
+BY_BROKER = "not (stall or slow_network or reset_to_online)"
 RIG_WITHOUT_ROOT = """
 import encodings.ascii, os, sys  # filelock needs the codec, and only root may be able to load it.
 from mqrig.brokers.rabbitmq import RabbitMQ
