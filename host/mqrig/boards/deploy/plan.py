@@ -25,13 +25,8 @@ class FilePlan:
     and size say that a file is there.
     """
 
-    def __init__(
-        self, board: BoardFiles, bundle: Bundle, stamp_life_s: float, sound: str = ""
-    ) -> None:
-        """The time of a deploy is no change in itself, until the board's is `stamp_life_s` old.
-
-        The folder `sound` is taken to be whole, and is not looked through.
-        """
+    def __init__(self, board: BoardFiles, bundle: Bundle, stamp_life_s: float) -> None:
+        """The time of a deploy is no change in itself, until the board's is `stamp_life_s` old."""
         release, mpy_version, block_bytes, free_blocks = board.ask("facts")
         _check_micropython(release, mpy_version, bundle)
         check_formats(board)
@@ -46,7 +41,6 @@ class FilePlan:
         self.launcher = files.pop(layout.LAUNCHER)
         self.drops_boot = bundle.replaces_boot and board.own_boot
         self.switches = self.drops_boot or self.launcher != board.launcher
-        files = {path: each for path, each in files.items() if not path.startswith(f"{sound}/")}
         self.missing = {path: each for path, each in files.items() if board.size(path) != len(each)}
         self._sources = {path: self._source(path) for path in self.missing}
         self.sent = {_shown(p): len(files[p]) for p in self.missing if not self._sources[p]}

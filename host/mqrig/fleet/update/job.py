@@ -160,8 +160,7 @@ class Update:
 
     def _offer(self, board: BoardFiles, greeting: Greeting) -> str:
         bundle = for_update(board, self._bundle, self._terms.login).with_key(self._channel.key)
-        # The library is answering us, and to list it would take a sixth of all requests.
-        change = FilePlan(board, bundle, math.inf, sound=board.folder("library"))
+        change = FilePlan(board, bundle, math.inf)
         if not change.switches:
             if not self._terms.dry_run:  # One that was called off would start at the next boot.
                 self._tidy(board)

@@ -180,6 +180,16 @@ def test_a_new_library_is_taken_and_a_broken_one_cannot_stop_the_roll_back(site,
     assert len(runs(board)) == 3
 
 
+def test_a_file_that_an_unchanged_library_lacks_is_restored(site):
+    board = site.node()
+    [file] = board.flash.glob("mqrig/library-*/mqplace.mpy")
+    content = file.read_bytes()
+    file.unlink()
+    site.write(2)
+    assert not site.update()["a"].error
+    assert file.read_bytes() == content
+
+
 def test_a_trial_whose_record_has_a_newer_format_never_starts(site, monkeypatch):
     board, put = site.node(), BoardFiles.put
 
