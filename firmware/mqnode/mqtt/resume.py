@@ -49,7 +49,7 @@ class Resume:
     def deliver(self, topic: bytes, payload: bytes, flags: int) -> None:
         router, name = self._router, self._router.topics.name_of(topic)
         if self._ids and flags & _QOS:
-            self._check_for_replay(self._link.session.received_id)
+            self._check_for_replay(self._link.session)
         is_live = not self._link.session.resumed or (self._is_live and flags & _QOS)
         if is_live or flags & 1:  # What is retained has no age.
             router.deliver(topic, payload, flags)
@@ -64,15 +64,17 @@ class Resume:
             self._skipped = True
         self._busy = True
 
-    def _check_for_replay(self, first_id: int) -> None:
+    def _check_for_replay(self, session: Any) -> None:
         """A broker that crashed may restore an older save, with commands that have run since.
 
         Mosquitto's packet ids count on from one wake to the next, so then they go back.
-        Other brokers start theirs afresh, and are never seen to count on.
+        Other brokers start theirs afresh. A message that was skipped for its size took one too.
         """
         (last_id, counted_on), self._ids = self._ids, None
-        went_back = counted_on and (last_id - first_id) % 65535 < 32768
-        self._learnt["counts_on"] = went_back or first_id == last_id + 1 > 1
+        first_id = session.received_id
+        carries_on = first_id > 1 + session.oversize
+        went_back = carries_on and counted_on and (last_id - first_id) % 65535 < 32768
+        self._learnt["counts_on"] = went_back or (carries_on and first_id == last_id + 1)
         self._on_time = not went_back
 
     def _pass_marker(self) -> None:
