@@ -173,7 +173,7 @@ def test_brokers_are_tried_in_turn_and_the_last_good_one_first(field):
         port, good = dead.getsockname()[1], field.proxy.address
         field.board.allow(good.host, good.port)
         brokers = {"url": f"mqtt://127.0.0.1:{port}", "fallback": [{"url": str(good)}]}
-        field.start(address={"port": port}, broker=brokers).wait_status("online")
+        field.start(address={"port": port}, broker=brokers).log.wait_for("online as")
         assert "tcp failed" in field.log.text()
         field.board.cut_power()
         mark = field.log.mark()
@@ -205,7 +205,7 @@ def test_networks_are_tried_in_turn_and_the_last_good_one_first(field):
     field.board.restore_power()
     field.log.wait_for("wifi joining Shed", 60)
     field.board.set_wifi(True)
-    field.wait_status("online")
+    field.log.wait_for("online as")
     assert "no such network" in field.log.text()
     field.board.cut_power()
     mark = field.log.mark()
@@ -217,7 +217,7 @@ def test_networks_are_tried_in_turn_and_the_last_good_one_first(field):
 
 def test_ethernet_comes_first_and_wifi_stands_in_for_it(field):
     wired = {"phy": "W5500", "sck": 4, "mosi": 5, "miso": 6, "cs": 7, "interrupt": 8}
-    field.start(ethernet=wired).wait_status("online")
+    field.start(ethernet=wired).log.wait_for("online as")
     assert "ethernet is up" in field.log.text()
     assert "wifi" not in field.log.text()
     mark = field.log.mark()

@@ -130,8 +130,8 @@ def test_malformed_bytes_cost_one_reconnect(field):
         field.proxy.inject(junk)
         field.until(lambda: field.json("info")[-1]["connects"] == connects)  # noqa: B023
     assert len(field.proxy.connections) == 3
-    assert "not MQTT" in field.log.text()
-    assert "not UTF-8" in field.log.text()
+    assert field.log.wait_for("not MQTT")
+    assert field.log.wait_for("not UTF-8")
 
 
 def test_half_a_packet_does_not_hold_the_schedule(field):

@@ -41,8 +41,8 @@ def test_c6_boards_of_one_batch_are_known_by_their_true_mac(site, mqrig):
     more = f'[devices.shed]\nmac = "{listed.mac.hex(":")}"'
     site.write(1, more=more)
     assert deploy(mqrig, listed, other).code == 0
-    assert said(listed, "online as shed")
-    assert said(other, f"online as esp32-{other.mac.hex()}")
+    assert listed.log.wait_for("online as shed")
+    assert other.log.wait_for(f"online as esp32-{other.mac.hex()}")
     assert keys(listed) == {node_key(site.key, "shed", listed.mac.hex()).hex()}
     site.write(2, more=more)
     assert mqrig("update", "--all", "--app", "app", "--trial", "0").code == 0

@@ -34,7 +34,7 @@ def test_a_fleet_from_one_file_by_cable_and_then_over_mqtt(site, mqrig):
     deployed = mqrig("deploy", "--app", "app", *(f"--port={board.port}" for board in boards))
     assert deployed.code == 0, deployed.err
     assert [runs(board) for board in boards] == [["1 1 1 shed's"], ["1 1 1 1"], ["1 1 1 1"]]
-    assert said(boards[2], "online as esp32-020000000003")
+    assert boards[2].log.wait_for("online as esp32-020000000003")
     key = (site.folder / "update.key").read_bytes().strip()
     assert not any(key in content for content in tree(boards[0].flash).values())
 
