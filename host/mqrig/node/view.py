@@ -2,13 +2,12 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from json import dumps
 from typing import Self
 
 from mqrig.brokers.choice import Broker
-from mqrig.errors import RigError
+from mqrig.errors import RigError, on_failure
 from mqrig.mqtt.client import TIMEOUT_S, Client, Message
 from mqrig.mqtt.pacing import REMOTE_PROBES_PER_S, Pacer
 from mqrig.mqtt.payloads import json_object
@@ -41,11 +40,10 @@ class NodeView(NodeState):
         self._messages: Mailbox[Message] = Mailbox(_KEPT_MESSAGES)
 
     def __enter__(self) -> Self:
-        with ExitStack() as on_failure:
-            on_failure.enter_context(self.client)
+        self.client.__enter__()
+        with on_failure(self.client.close):
             for name in self._names:
                 self.topics.listen(self.client, name, self._receive)
-            on_failure.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
